@@ -1,0 +1,118 @@
+// One layer's work as plain data: what a backend is given, already validated.
+// T steps, B rows, I inputs, H hidden units, P outputs (H without a projection), G gates.
+#pragma once
+
+#include <stdint.h>
+
+#include "core/macros.h"
+
+namespace fused_rnn {
+
+enum class DType : int { float32, float64, bfloat16, float16 };
+
+FUSED_INLINE constexpr int64_t size_of(DType dtype) {
+  return dtype == DType::float64 ? 8 : dtype == DType::float32 ? 4 : 2;
+}
+
+// The type that sums, carried states and weight gradients are held in.
+FUSED_INLINE constexpr DType real_of(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
+
+FUSED_INLINE constexpr int64_t ceil_div(int64_t n, int64_t by) { return (n + by - 1) / by; }
+FUSED_INLINE constexpr int64_t round_up(int64_t n, int64_t to) { return ceil_div(n, to) * to; }
+
+// Exported programs store these numbers.
+enum class CellKind : int { rnn_tanh = 0, rnn_relu = 1, lstm = 2, gru = 3, gru_reset_before = 4 };
+
+// One direction's parameters, in the order that the ops list those present.
+enum Weight : int {
+  kWeightIh,  // (G*H, I)
+  kWeightHh,  // (G*H, P)
+  kBiasIh,    // (G*H)
+  kBiasHh,    // (G*H)
+  kWeightHr,  // (P, H), the projection
+  kPeephole,  // (3*H)
+  kGainIh,    // (G*H), layer norm
+  kGainHh,    // (G*H)
+  kGainC,     // (H)
+  kShiftC,    // (H)
+  kWeightCount
+};
+
+constexpr double kNormEpsilon = 1e-5;
+
+// What a layer computes, whatever its input.
+struct Spec {
+  CellKind cell;
+  DType dtype;  // of the input and the results
+  int directions;
+  int64_t input_size, hidden_size, output_size;
+  bool bias, projection, peephole, layer_norm;
+};
+
+// Element (t, b, u) lies at data[t*step_stride + (first + b)*row_stride + u*unit_stride], where `first` is
+// the number of tokens before step t in packed input, and 0 otherwise. Packed views and views without a
+// time axis have step_stride 0. An absent input counts as zeros; an absent result is not computed.
+struct View {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  int64_t step_stride = 0, row_stride = 0, unit_stride = 1;
+
+  FUSED_INLINE explicit operator bool() const { return data != nullptr; }
+  FUSED_INLINE View shifted(int64_t elements) const {
+    View moved = *this;
+    if (data) moved.data = static_cast<char*>(data) + elements * size_of(dtype);
+    return moved;
+  }
+};
+
+// Which (step, row) pairs exist. batch_sizes excludes lengths and reset.
+struct Sequence {
+  int64_t steps = 0, batch = 0;          // both at least 1
+  int64_t tokens = 0;                    // T*B, or the sum of batch_sizes
+  const int64_t* batch_sizes = nullptr;  // (T) in host memory: packed input, validated
+  const int64_t* lengths = nullptr;      // (B) on the device: the backend checks the range
+  const uint8_t* reset = nullptr;        // (T, B) on the device
+};
+
+// What the forward pass leaves for the backward pass, in a layout of the backend's own.
+enum class Saving : int {
+  nothing,
+  records,      // `record_bytes` for each of Sequence::tokens
+  checkpoints,  // (ceil(T / kCheckpointSteps), B, P + H for an LSTM, else P) reals
+};
+constexpr int64_t kCheckpointSteps = 8;
+
+struct Direction {
+  View weights[kWeightCount];             // unit_stride is 1
+  View h0, c0;                            // (B, P), (B, H), any dtype
+  View dropout_mask;                      // (B, P) reals, contiguous, already scaled
+  const int64_t* zoneout_seed = nullptr;  // on the device; null asks for the expectation
+  View output;                            // (T, B, P), zero past a length
+  View h_n, c_n;                          // (B, P), (B, H); may be h0 and c0 themselves on the CPU
+  View h_states, c_states;                // (T, B, P), (T, B, H), zero past a length
+  void* saved = nullptr;
+};
+
+struct Layer {
+  Spec spec;
+  Sequence sequence;
+  View input;  // (T, B, I)
+  double zoneout = 0;
+  Saving saving = Saving::nothing;
+  bool allow_tf32 = false;
+  Direction directions[2];  // forward in time, then reverse
+};
+
+struct DirectionGradients {
+  View output, h_n, c_n, h_states, c_states;  // given, with any strides
+  View h0, c0;                                // results
+  void* weights[kWeightCount] = {};           // results: contiguous reals, uninitialised on entry
+};
+
+// In the backward pass the Layer's own results (output, h_n, ...) are absent.
+struct LayerGradients {
+  View input;  // result: contiguous, summed over the directions, zero past a length
+  DirectionGradients directions[2];
+};
+
+}  // namespace fused_rnn
