@@ -1,0 +1,151 @@
+"""The suites: which cases each one has, and how it measures them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from bench import memory, speed
+from bench.cases import CELLS, CLEANRL, Case, grid, published, random_shapes
+from bench.results import Row
+from bench.speed import Settings
+from bench.workloads import OPTIONS, has_option
+
+MODES = ("training", "inference")
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Where the suites get their shapes. The user's own, if any, replace all others."""
+
+    device: str
+    seed: int = 0
+    random_count: int = 24
+    custom: tuple[Case, ...] = ()
+
+    def random(self) -> list[Case]:
+        return random_shapes(self.device, self.seed, self.random_count)
+
+    def standard(self, mode: str) -> list[Case]:
+        return self.choose(grid(self.device) + self.random(), [mode], published(self.device, mode))
+
+    def choose(self, cases: Iterable[Case], modes: Iterable[str], models: Iterable[Case] = ()) -> list[Case]:
+        shapes = list(self.custom or cases)
+        chosen = [replace(case, mode=mode) for mode in modes for case in shapes]
+        return chosen if self.custom else [*chosen, *models]
+
+
+@dataclass(frozen=True)
+class Suite:
+    title: str
+    cases: Callable[[Shapes], list[Case]]
+    measure: Callable[[Case, Settings], Row] = speed.measure
+    peers: tuple[str, ...] = ("torch",)
+    baseline: str = ""
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    dtypes: tuple[str, ...] = ()  # where the suite is about these, and so ignores --dtype
+    environment: dict[str, str] = field(default_factory=dict)  # for a process of its own
+
+
+def _square(*sizes: tuple[int, int, int], cells: Iterable[str] = CELLS) -> list[Case]:
+    return [Case(cell, steps, batch, hidden, hidden) for cell in cells for steps, batch, hidden in sizes]
+
+
+def _inference(shapes: Shapes) -> list[Case]:
+    # The CPU has a suite for single steps
+    return [case for case in shapes.standard("inference") if case.steps > 1 or shapes.device == "cuda"]
+
+
+def _frames(shapes: Shapes, mode: str) -> list[Case]:
+    frames = [replace(case, steps=1, directions=1) for case in shapes.standard("stream")]
+    if mode == "cell":
+        frames = [replace(case, layers=1) for case in frames]
+    return [replace(case, mode=mode) for case in dict.fromkeys(frames)]
+
+
+def _bfloat16(shapes: Shapes) -> list[Case]:
+    sizes = _square((100, 16, 64), (100, 1, 512), (100, 64, 256), (100, 16, 512), (100, 32, 1024))
+    return shapes.choose(sizes + shapes.random()[:6], MODES)
+
+
+def _options(shapes: Shapes) -> list[Case]:
+    sizes = _square((100, 16, 64), (100, 64, 256), cells=["lstm", "gru"]) + shapes.random()[:2]
+    cases = [
+        replace(case, variant=option, layers=1, directions=1)  # what the users' loops can do
+        for case in shapes.choose(sizes, ["training"])
+        for option in OPTIONS
+        if has_option(case.cell, option)
+    ]
+    return cases if shapes.custom else [*cases, CLEANRL]
+
+
+def _memory(shapes: Shapes) -> list[Case]:
+    cases = shapes.choose(_square((1000, 32, 128), (400, 64, 512), cells=["lstm", "gru"]), MODES)
+    return cases + [replace(case, variant="recompute") for case in cases if case.training]
+
+
+def _growth(shapes: Shapes) -> list[Case]:
+    cases = shapes.choose(_square((100, 64, 128), cells=["lstm", "gru"]), MODES)
+    return [
+        replace(case, steps=10 * case.steps, variant=what) for what in ("time", "memory") for case in cases
+    ]
+
+
+def _against_a_tenth(case: Case, settings: Settings) -> Row:
+    tenth = replace(case, steps=case.steps // 10)
+    if case.variant == "time":
+        return speed.measure(case, settings, tenth, repeats=10)
+    whole, part = (memory.peak_megabytes(size, settings) for size in (case, tenth))
+    return Row(case, whole, baseline=10 * part, unit="MB")
+
+
+def _stress(shapes: Shapes) -> list[Case]:
+    cases = shapes.choose(_square((100, 1, 512), (100, 16, 64), (50, 32, 512), cells=["lstm", "gru"]), MODES)
+    crowded = [replace(case, variant=crowd) for crowd in ("busy_core", "oversubscribed") for case in cases]
+    long = shapes.choose(_square((1000, 16, 64)), ["training"])
+    return crowded + [replace(case, variant="denormal") for case in long]
+
+
+def _avx2(shapes: Shapes) -> list[Case]:
+    sizes = _square((100, 1, 256), (100, 16, 32), (100, 16, 128), (100, 64, 256), (100, 16, 512))
+    return shapes.choose(sizes + shapes.random()[:6], MODES)
+
+
+CPU = ("cpu",)
+SUITES = {
+    "training": Suite("Training", lambda shapes: shapes.standard("training")),
+    "inference": Suite("Inference over sequences", _inference, peers=speed.PEERS),
+    "steps": Suite(
+        "Single steps", lambda shapes: _frames(shapes, "cell") + _frames(shapes, "inference"), devices=CPU
+    ),
+    "stream": Suite(
+        "Stream, per frame",
+        lambda shapes: _frames(shapes, "stream"),
+        peers=("onnxruntime",),
+        devices=CPU,
+        dtypes=("float32",),
+    ),
+    "bfloat16": Suite(
+        "bfloat16",
+        _bfloat16,
+        speed.against_float32,
+        speed.PEERS,
+        baseline="float32",
+        devices=CPU,
+        dtypes=("bfloat16",),
+    ),
+    "options": Suite("Options", _options, speed.against_plain, baseline="plain", dtypes=("float32",)),
+    "memory": Suite("Peak memory", _memory, memory.measure, baseline="output"),
+    "growth": Suite("Ten times the length", _growth, _against_a_tenth, (), baseline="linear", devices=CPU),
+    "stress": Suite("Under stress", _stress, speed.under_stress, baseline="plain", devices=CPU),
+    "avx2": Suite(
+        "Held to AVX2",
+        _avx2,
+        peers=("torch", "openvino"),  # ONNX Runtime has no such switch
+        devices=CPU,
+        environment={
+            "FUSED_RNN_ISA": "avx2",
+            "ATEN_CPU_CAPABILITY": "avx2",
+            "ONEDNN_MAX_CPU_ISA": "AVX2",
+            "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        },
+    ),
+}

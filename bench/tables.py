@@ -1,0 +1,71 @@
+"""Results as Markdown tables, which read well in a terminal too."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+
+from bench.results import Results, Row
+from bench.suites import SUITES
+from bench.targets import judge
+
+
+def case_table(results: Results, rows: list[Row]) -> str:
+    peers = list(dict.fromkeys(peer for row in rows for peer in row.peers))
+    baseline = SUITES[results.suite].baseline
+    lines = [["Case", "Unit", "Ours", *peers, "Ratio", "Limit", baseline, f"Ours / {baseline}"]]
+    for row in rows:
+        figures = map(_figure, [row.ours, *map(row.peers.get, peers)])
+        share = f"{row.share:.0%}" if row.share else ""
+        ratio, cost = _ratio(row.ratio), _ratio(row.cost)
+        lines.append([str(row.case), row.unit, *figures, ratio, share, _figure(row.baseline), cost])
+    return _markdown(lines)
+
+
+def worst_first(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: row.ratio or 1 / (row.cost or 1))
+
+
+def summary_table(rows: list[Row], group: Callable[[Row], str]) -> str:
+    ratios = defaultdict(list)
+    for row in rows:
+        if row.ratio:
+            ratios[group(row)].append(row.ratio)
+    lines = [["Cases", "Count", "Mean ratio", "Worst", "Best", "Losses"]]
+    for name, found in sorted(ratios.items()):
+        figures = map(_ratio, [statistics.geometric_mean(found), min(found), max(found)])
+        lines.append([name, str(len(found)), *figures, str(sum(ratio < 1 for ratio in found))])
+    return _markdown(lines)
+
+
+def target_table(runs: list[Results]) -> str:
+    lines = [["Target", "Bound", "Figure", "Verdict", "Cases", "Outside"]]
+    for results in runs:
+        for verdict in judge(results):
+            target = verdict.target
+            bound = f"{'<=' if target.summary is max else '>='} {target.bound:g}"
+            outcome = [f"{verdict.figure:.3f}", "met" if verdict.met else "MISSED", str(verdict.cases)]
+            lines.append([f"{results.suite}: {target.text}", bound, *outcome, str(verdict.failing or "")])
+    return _markdown(lines)
+
+
+def machine_line(results: Results) -> str:
+    return ", ".join(f"{name} {value}" for name, value in results.machine.items())
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def _markdown(lines: list[list[str]]) -> str:
+    """The first line is the header. Empty columns are left out; all but the first are right-aligned."""
+    columns = []
+    for index, (title, *cells) in enumerate(zip(*lines, strict=True)):
+        if any(cells):
+            width = max(3, *map(len, [title, *cells]))
+            rule, pad = ("-" * (width - 1) + ":", str.rjust) if index else ("-" * width, str.ljust)
+            columns.append([pad(cell, width) for cell in [title, rule, *cells]])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
