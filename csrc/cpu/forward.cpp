@@ -1,0 +1,215 @@
+#include "cpu/forward.h"
+
+namespace fused_rnn::cpu {
+
+ForwardShare::ForwardShare(const Job& job, Arena& arena, int thread, const ForwardShare* leader)
+    : Share(job, arena, thread, leader) {
+  const int64_t hidden = spec_.hidden_size, units = units_.size;
+  const auto weights = [&](int64_t depth, int64_t gates, int64_t columns, bool packed) {
+    const Matrix::Shape shape{depth, gates * columns, slices_ == 1 ? 1 : gates};  // whole gates are adjacent
+    return Matrix(arena, products_, Matrix::Layout::along_depth, shape, spec_.dtype, packed);
+  };
+  const bool packed = job.plan.pack_recurrent;
+  input_weights_ = weights(spec_.input_size, traits_.gates, units, job.plan.pack_input);
+  recurrent_weights_ = weights(spec_.output_size, traits_.first_gates, units, packed);
+
+  const int64_t tokens = capacity(job.plan.chunk_steps);
+  x_ = arena.rows(tokens, 1, spec_.input_size, operand_);
+  a_ = arena.rows(tokens, traits_.gates, units, real_);
+  e_ = real_rows(arena, traits_.first_gates, units);
+  h_ = real_rows(arena, 1, outputs_.size);
+  if (traits_.has_c) c_ = real_rows(arena, 1, units);
+  fresh_h_ = layer_.zoneout > 0 ? real_rows(arena, 1, outputs_.size) : h_;
+  fresh_c_ = layer_.zoneout > 0 && c_ ? real_rows(arena, 1, units) : c_;
+  h_exchange_ = make_exchange(arena, spec_.output_size, leader ? &leader->h_exchange_ : nullptr);
+
+  if (traits_.link != Link::none) {
+    kept_ = real_rows(arena, traits_.kept, units);
+    link_ = real_rows(arena, 1, units);
+  }
+  if (traits_.link == Link::product) {
+    link_weights_ = weights(hidden, 1, units, packed);
+    linked_ = real_rows(arena, 1, units);
+    link_exchange_ = make_exchange(arena, hidden, leader ? &leader->link_exchange_ : nullptr);
+  }
+  if (spec_.projection) {
+    projection_weights_ = weights(hidden, 1, outputs_.size, packed);
+    unprojected_ = real_rows(arena, 1, units);
+    projection_exchange_ = make_exchange(arena, hidden, leader ? &leader->projection_exchange_ : nullptr);
+  }
+}
+
+ForwardShare::Exchange ForwardShare::make_exchange(Arena& arena, int64_t width,
+                                                   const Exchange* shared) const {
+  if (shared) return *shared;
+  const Block half = arena.rows(job_.plan.block_rows, 1, width, operand_);
+  return {{half, slices_ == 1 ? half : arena.rows(job_.plan.block_rows, 1, width, operand_)}};
+}
+
+// The result is whole once the barrier has been waited for.
+Block ForwardShare::publish(Exchange& exchange, const Block& values, Range range, const Rows& mask,
+                            int64_t rows) const {
+  if (slices_ == 1 && operand_ == real_ && !mask) return values;
+  const Block& whole = exchange.halves[exchange.turn ^= 1];
+  copy_masked(whole.from_unit(range.begin), values, mask, rows, range.size);
+  barrier_.arrive();
+  return whole;
+}
+
+void ForwardShare::bind(int direction) {
+  if (direction_ == &layer_.directions[direction]) return;
+  enter_direction(direction);
+  const Block recurrent = weight(kWeightHh).from_row(units_.begin);
+  input_weights_.bind(weight(kWeightIh).from_row(units_.begin));
+  recurrent_weights_.bind(recurrent);
+  if (traits_.link == Link::product) link_weights_.bind(recurrent.from_gate(traits_.first_gates));
+  if (spec_.projection) projection_weights_.bind(weight(kWeightHr).from_row(outputs_.begin));
+}
+
+void ForwardShare::run() {
+  for (int direction = seat_.direction_team; direction < spec_.directions;
+       direction += job_.plan.direction_teams) {
+    bind(direction);
+    for_blocks([&] {
+      copy(h_, rows_of(direction_->h0, outputs_.begin), rows_, outputs_.size);
+      copy(c_, rows_of(direction_->c0, units_.begin), rows_, units_.size);
+      run_steps(0, sequence_.steps, {});
+      copy(rows_of(direction_->h_n, outputs_.begin), h_, rows_, outputs_.size);
+      copy(rows_of(direction_->c_n, units_.begin), c_, rows_, units_.size);
+    });
+  }
+}
+
+void ForwardShare::replay(int direction, int64_t first_row, int64_t begin, int64_t end,
+                          const Block& records) {
+  bind(direction);
+  enter_block(first_row);
+  copy_state(checkpoint(begin), true);
+  run_steps(begin, end, records);
+  barrier_.meet();
+}
+
+Block ForwardShare::checkpoint(int64_t step) const {
+  const int64_t width = spec_.output_size + (traits_.has_c ? spec_.hidden_size : 0);
+  const Block all{static_cast<char*>(direction_->saved), width * size_of(real_), 0, real_};
+  return by_rank(all.from_row(step / kCheckpointSteps * sequence_.batch));
+}
+
+void ForwardShare::copy_state(const Block& checkpoint, bool restore) const {
+  const Block h = checkpoint.from_unit(outputs_.begin), c = field(checkpoint, spec_.output_size);
+  copy(restore ? h_ : h, restore ? h : h_, rows_, outputs_.size);
+  if (c_) copy(restore ? c_ : c, restore ? c : c_, rows_, units_.size);
+}
+
+void ForwardShare::run_steps(int64_t begin, int64_t end, Block replayed) {
+  h_mask_ = rows_of(direction_->dropout_mask, outputs_.begin);
+  const bool saves_checkpoints = layer_.saving == Saving::checkpoints && !replayed;
+  for (int64_t step = begin; step < end;) {
+    const int64_t chunk_end = hoist_chunk(step, end);
+    for (Block a = a_; step < chunk_end; ++step) {
+      const int64_t t = time(step), rows = alive(t);
+      if (saves_checkpoints && step % kCheckpointSteps == 0) copy_state(checkpoint(step), false);
+      if (rows > 0) advance(step, rows, a, layer_.saving == Saving::records ? saved_records(t) : replayed);
+      write_results(t, rows);
+      a = a.from_row(rows);
+      replayed = replayed.from_row(rows);
+    }
+  }
+}
+
+// Computes W_ih x for the steps from `begin` on, and returns where it stopped. Once rows have ended, more
+// steps fit.
+int64_t ForwardShare::hoist_chunk(int64_t begin, int64_t limit) {
+  const int64_t stride = job_.plan.chunk_steps;
+  int64_t end = begin, tokens = 0;
+  do {
+    for (const int64_t stop = std::min(end + stride, limit); end < stop; ++end) {
+      const int64_t t = time(end), rows = alive(t);
+      copy(x_.from_row(tokens), rows_of(layer_.input, 0, t), rows, spec_.input_size);
+      tokens += rows;
+    }
+  } while (end < limit && tokens + tokens_in(end, std::min(end + stride, limit)) <= stride * rows_);
+  input_weights_.multiply({.c = a_, .a = x_, .rows = tokens, .bias = product_bias(kBiasIh)});
+  return end;
+}
+
+// With layer norm the biases are added after it.
+const char* ForwardShare::product_bias(Weight which, int gate) const {
+  return spec_.layer_norm ? nullptr : vectors_[which].from_gate(gate).data;
+}
+
+void ForwardShare::advance(int64_t step, int64_t rows, const Block& a, const Block& records) {
+  const Record& record = job_.record;
+  const int64_t t = time(step), units = units_.size;
+  const bool backwards = step & 1;
+  apply_resets(t, rows, h_, c_);
+  const Block whole_h = publish(h_exchange_, h_, outputs_, h_mask_, rows);
+  if (records) {
+    copy(records.from_unit(record.h + outputs_.begin), h_, rows, outputs_.size);
+    if (c_) copy(field(records, record.c), c_, rows, units);
+  }
+  barrier_.wait();
+  if (step == 0 && !direction_->h0) {
+    const Block bias = spec_.layer_norm ? Block{} : vectors_[kBiasHh];
+    copy(e_, bias, rows, traits_.first_gates * units);
+  } else {
+    recurrent_weights_.multiply(
+        {.c = e_, .a = whole_h, .rows = rows, .bias = product_bias(kBiasHh), .backwards = backwards});
+  }
+
+  if (spec_.layer_norm) {
+    if (records && seat_.slice == 0) copy(records.from_unit(record.scales), {}, rows, Record::kScalesSize);
+    const Norm norms[] = {norm_of(kNormA, rows, a, records), norm_of(kNormE, rows, e_, records)};
+    for (const Norm& norm : norms) lanes_.measure(norm);
+    barrier_.meet();
+    for (const Norm& norm : norms) lanes_.normalize(norm);
+  }
+
+  const Block unprojected = records ? field(records, record.unprojected) : unprojected_;
+  Stage stage{.a = a,
+              .e = e_,
+              .h = h_,
+              .c = c_,
+              .peephole = vectors_[kPeephole],
+              .link = records && traits_.link == Link::product ? field(records, record.link) : link_,
+              .kept = records ? field(records, record.kept) : kept_,
+              .next_h = spec_.projection ? unprojected : fresh_h_,
+              .next_c = fresh_c_};
+  job_.stages.first(stage, rows, units);
+  if (traits_.link != Link::none) run_second_stage(stage, rows, records, backwards);
+
+  if (spec_.projection) {
+    const Block whole = publish(projection_exchange_, unprojected, units_, {}, rows);
+    barrier_.wait();
+    projection_weights_.multiply({.c = fresh_h_, .a = whole, .rows = rows, .backwards = backwards});
+  }
+  if (layer_.zoneout > 0) {
+    lanes_.zoneout(zoneout_of(t, rows, false, h_, fresh_h_));
+    if (c_) lanes_.zoneout(zoneout_of(t, rows, true, c_, fresh_c_));
+  }
+}
+
+void ForwardShare::run_second_stage(Stage& stage, int64_t rows, const Block& records, bool backwards) {
+  if (traits_.link == Link::product) {
+    const Block whole = publish(link_exchange_, stage.link, units_, h_mask_, rows);
+    const char* bias = product_bias(kBiasHh, traits_.first_gates);
+    barrier_.wait();
+    link_weights_.multiply({.c = linked_, .a = whole, .rows = rows, .bias = bias, .backwards = backwards});
+    stage.link = linked_;
+  } else {
+    const Norm norm = norm_of(kNormLink, rows, stage.link, records);
+    lanes_.measure(norm);
+    barrier_.meet();
+    lanes_.normalize(norm);
+  }
+  job_.stages.second(stage, rows, units_.size);
+}
+
+void ForwardShare::write_results(int64_t t, int64_t rows) const {
+  write_step(rows_of(direction_->output, outputs_.begin, t), h_, rows, outputs_.size);
+  if (!direction_->h_states) return;
+  write_step(rows_of(direction_->h_states, outputs_.begin, t), h_, rows, outputs_.size);
+  write_step(rows_of(direction_->c_states, units_.begin, t), c_, rows, units_.size);
+}
+
+}  // namespace fused_rnn::cpu

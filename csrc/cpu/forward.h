@@ -1,0 +1,47 @@
+// One thread's forward time loop.
+#pragma once
+
+#include "cpu/share.h"
+
+namespace fused_rnn::cpu {
+
+class ForwardShare : private Share {
+ public:
+  ForwardShare(const Job& job, Arena& arena, int thread, const ForwardShare* leader);
+
+  // May be called again with other inputs. Weights that stay in place are not packed again.
+  void run();
+
+  // Recomputes steps [begin, end) of one block from the checkpoint at `begin`, into consecutive records.
+  void replay(int direction, int64_t first_row, int64_t begin, int64_t end, const Block& records);
+
+ private:
+  // A product's left operand, to which each slice contributes its units. The halves alternate, so that
+  // nobody overwrites what a slower thread is still reading.
+  struct Exchange {
+    Block halves[2];
+    bool turn = false;
+  };
+  Exchange make_exchange(Arena& arena, int64_t width, const Exchange* shared) const;
+  Block publish(Exchange& exchange, const Block& values, Range range, const Rows& mask, int64_t rows) const;
+
+  void bind(int direction);
+  Block checkpoint(int64_t step) const;
+  void copy_state(const Block& checkpoint, bool restore) const;
+  void run_steps(int64_t begin, int64_t end, Block replayed);
+  int64_t hoist_chunk(int64_t begin, int64_t limit);
+  void advance(int64_t step, int64_t rows, const Block& a, const Block& records);
+  void run_second_stage(Stage& stage, int64_t rows, const Block& records, bool backwards);
+  void write_results(int64_t t, int64_t rows) const;
+  const char* product_bias(Weight which, int gate = 0) const;
+
+  Matrix input_weights_, recurrent_weights_, link_weights_, projection_weights_;
+  Block x_, a_;  // a chunk's inputs and their products
+  Block h_, c_, e_;
+  Block fresh_h_, fresh_c_;  // before zoneout; h_ and c_ themselves without it
+  Block kept_, link_, linked_, unprojected_;
+  Exchange h_exchange_, link_exchange_, projection_exchange_;
+  Rows h_mask_;
+};
+
+}  // namespace fused_rnn::cpu

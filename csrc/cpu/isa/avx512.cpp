@@ -1,0 +1,9 @@
+#include "cpu/simd/tables.h"
+
+namespace fused_rnn::cpu {
+
+Kernels avx512_kernels(DType dtype) {
+  return dtype == DType::float64 ? kRealKernels<double> : kRealKernels<float>;
+}
+
+}  // namespace fused_rnn::cpu

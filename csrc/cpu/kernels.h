@@ -1,0 +1,141 @@
+// The leaf kernels that exist once per instruction set. Everything that calls them is compiled once, and
+// handles memory by address and DType. Free of the STL, because the instruction set files include it.
+#pragma once
+
+#include "core/problem.h"
+#include "core/stage.h"
+
+namespace fused_rnn::cpu {
+
+// Rows of `gates` runs of adjacent elements. Strides are in bytes.
+struct Block {
+  char* data = nullptr;
+  int64_t row_stride = 0, gate_stride = 0;
+  DType dtype = DType::float32;
+
+  FUSED_INLINE explicit operator bool() const { return data != nullptr; }
+  FUSED_INLINE char* at(int64_t row, int64_t gate = 0) const {
+    return data + row * row_stride + gate * gate_stride;
+  }
+  FUSED_INLINE Block from_row(int64_t row) const { return moved(row * row_stride); }
+  FUSED_INLINE Block from_gate(int64_t gate) const { return moved(gate * gate_stride); }
+  FUSED_INLINE Block from_unit(int64_t unit) const { return moved(unit * size_of(dtype)); }
+  // The gates of the first row, seen as rows.
+  FUSED_INLINE Block gates_as_rows() const { return {data, gate_stride, 0, dtype}; }
+
+ private:
+  FUSED_INLINE Block moved(int64_t bytes) const {
+    return {data ? data + bytes : nullptr, row_stride, gate_stride, dtype};
+  }
+};
+
+// Rows of a caller's tensor, which may be gathered and strided.
+struct Rows {
+  Block block;
+  const int64_t* index = nullptr;  // row r is the block's row index[r]
+  int64_t unit_stride = 1;         // in elements; always 1 in a destination
+
+  FUSED_INLINE Rows(const Block& block = {}, const int64_t* index = nullptr, int64_t unit_stride = 1)
+      : block(block), index(index), unit_stride(unit_stride) {}
+  FUSED_INLINE explicit operator bool() const { return block.data != nullptr; }
+  FUSED_INLINE char* at(int64_t row) const { return block.at(index ? index[row] : row); }
+  FUSED_INLINE Rows from_row(int64_t row) const {
+    return index ? Rows(block, index + row, unit_stride) : Rows(block.from_row(row), nullptr, unit_stride);
+  }
+};
+
+// The right operand of a product, cut into panels of MatrixKernels::panel_columns. Depth counts words: one
+// element, or a pair of bfloat16 values.
+struct Panels {
+  const char* data;
+  int64_t panel_stride, depth_stride;
+  const char* tail;  // the last, narrower panel, readable in whole vectors
+  int64_t tail_depth_stride;
+  int64_t depth_block;  // how much depth to finish, over all columns, before moving on
+};
+
+// c = a b + (c, bias or nothing). c and bias are reals; a has the operand type.
+struct Product {
+  Block c, a;
+  int64_t rows, columns, depth;
+  const char* bias = nullptr;
+  bool accumulate = false;
+  bool a_transposed = false;  // a's rows run along the depth
+  bool backwards = false;     // walk b from its end, where the previous product left the cache
+};
+
+struct MatrixKernels {
+  DType operand;
+  int64_t lanes, tile_rows, panel_columns, per_word;
+
+  void (*multiply)(const Product&, const Panels& b);
+  // b's transpose as it lies, in any storage type: `gates` runs of columns / gates rows.
+  void (*multiply_by_rows)(const Product&, const Block& b, int64_t gates);
+  // Both write panels one after the other, each as wide as its columns need in whole vectors.
+  void (*pack)(char* panels, const Block& b, int64_t depth, int64_t columns, int64_t panel_columns);
+  void (*pack_rows)(char* panels, const Block& b, int64_t depth, int64_t columns, int64_t gates);
+  // Runs multiply-adds on registers alone, and returns the number of floating-point operations.
+  double (*spin)(int64_t rounds);
+};
+
+// The fields of core/stage.h's Unit, for many units. All reals. `link` also holds `linked`.
+struct Stage {
+  Block a, e, h, c, peephole, link, kept, next_h, next_c;
+  // Adjoints only: d.a and d.e summed over rows. These and d.peephole are padded to whole vectors.
+  Block a_sum, e_sum;
+};
+
+struct StageKernels {
+  using Forward = void (*)(const Stage& u, int64_t rows, int64_t units);
+  using Backward = void (*)(const Stage& u, const Stage& d, int64_t rows, int64_t units);
+  Forward first, second;
+  Backward first_backward, second_backward;
+};
+
+// Layer norm over rows that may be shared between threads. Each measures its slice, and once all have,
+// applies the result. All reals.
+constexpr int64_t kMomentCount = 4;
+struct Norm {
+  int64_t rows, gates, units;
+  int64_t slice, slices;
+  Block moments;              // kMomentCount values for each row, with a slice as each "gate"
+  Block x, y;                 // y = normal * gain + shift; backward, x is y's adjoint and y receives x's
+  Block gain, shift;          // one row
+  Block normal, scale;        // kept for the backward pass, or absent
+  Block gain_sum, shift_sum;  // backward: gradients summed over rows, padded to whole vectors
+};
+
+// Mixes `fresh` into `state`. Backward, `state` holds the adjoint and is left with the fresh value's part,
+// and `fresh` receives the old value's.
+struct Zoneout {
+  int64_t rows, units, first_unit;
+  Block state, fresh;
+  const uint32_t* keys;  // for each row; null for the expectation
+  double rate;
+};
+
+struct LaneKernels {
+  // to (+)= from (* factor), converting types. An absent `from` is zeros; `factor` is real.
+  void (*copy)(const Rows& to, const Rows& from, int64_t rows, int64_t units);
+  void (*combine)(const Rows& to, const Rows& from, const Rows& factor, bool add, int64_t rows,
+                  int64_t units);
+  StageKernels (*stages)(const Spec&);
+  void (*measure)(const Norm&), (*normalize)(const Norm&);
+  void (*measure_backward)(const Norm&), (*normalize_backward)(const Norm&);
+  void (*zoneout)(const Zoneout&), (*zoneout_backward)(const Zoneout&);
+  // Reads a buffer once, to measure bandwidth.
+  void (*scan)(const char* data, int64_t bytes);
+};
+
+struct Kernels {
+  const MatrixKernels* matrix;
+  const LaneKernels* lane;
+};
+
+// Each serves inputs of type `dtype`.
+Kernels portable_kernels(DType dtype);
+Kernels avx2_kernels(DType dtype);
+Kernels avx512_kernels(DType dtype);
+Kernels avx512_bf16_kernels(DType dtype);
+
+}  // namespace fused_rnn::cpu

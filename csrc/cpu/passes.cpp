@@ -1,0 +1,94 @@
+#include "cpu/passes.h"
+
+#include "cpu/backward.h"
+
+namespace fused_rnn::cpu {
+namespace {
+
+// run(job, arena) returns what run_together did. Given too few threads, it runs again on a plan that fits.
+template <class Run>
+void run_planned(const Layer& layer, int pool_size, Run run) {
+  const ScopedArena arena;
+  const Sequence& sequence = layer.sequence;
+  const TokenOrder order(sequence, arena);
+  const Workload workload{layer.spec, sequence.steps, sequence.batch, order.tokens_before(sequence.steps),
+                          layer.saving != Saving::nothing};
+  for (Threads threads{pool_size};;) {
+    const Job job(layer, order, make_plan(workload, threads));
+    threads.granted = run(job, arena);
+    if (threads.granted >= job.plan.threads()) return;
+  }
+}
+
+using Targets = BackwardShare::Targets;
+
+Targets* make_targets(const Job& job, Arena& arena, const LayerGradients& gradients) {
+  const Spec& spec = job.layer.spec;
+  View inputs[] = {gradients.input, gradients.input};
+  const bool concurrent = job.plan.direction_teams > 1;
+  if (concurrent && gradients.input) {
+    inputs[1].data =
+        arena.allocate(job.layer.sequence.tokens * spec.input_size * size_of(gradients.input.dtype));
+  }
+  Targets* all = arena.allocate<Targets>(job.plan.row_teams * spec.directions);
+  for (int team = 0; team < job.plan.row_teams; ++team) {
+    for (int direction = 0; direction < spec.directions; ++direction) {
+      Targets& targets = all[team * spec.directions + direction];
+      targets = {inputs[direction], direction == 1 && !concurrent};
+      for (int which = 0; which < kWeightCount; ++which) {
+        void* result = gradients.directions[direction].weights[which];
+        const int64_t bytes = weight_shape(spec, job.traits, which).size() * size_of(real_of(spec.dtype));
+        targets.weights[which] = team > 0 && result ? arena.allocate(bytes) : result;
+      }
+    }
+  }
+  return all;
+}
+
+// Adds the teams' own buffers to the results, always in the same order. This does one of `parts` parts.
+void sum_targets(const Job& job, const Targets* all, int part, int parts) {
+  const Spec& spec = job.layer.spec;
+  const auto add = [&](void* result, void* addend, int64_t count, DType dtype) {
+    if (addend == result) return;
+    const Range own = split(count, parts, part, 64);
+    const auto from_own = [&](void* data) {
+      return Block{static_cast<char*>(data), 0, 0, dtype}.from_unit(own.begin);
+    };
+    job.kernels.lane->combine(from_own(result), from_own(addend), {}, true, 1, own.size);
+  };
+  const View& input = all[0].input;
+  add(input.data, all[spec.directions - 1].input.data, job.layer.sequence.tokens * spec.input_size,
+      input.dtype);
+  for (int index = spec.directions; index < job.plan.row_teams * spec.directions; ++index) {
+    for (int which = 0; which < kWeightCount; ++which) {
+      add(all[index % spec.directions].weights[which], all[index].weights[which],
+          weight_shape(spec, job.traits, which).size(), real_of(spec.dtype));
+    }
+  }
+}
+
+}  // namespace
+
+void forward(const Layer& layer, int pool_size) {
+  run_planned(layer, pool_size, [&](const Job& job, Arena& arena) {
+    ForwardShare* shares = make_shares<ForwardShare>(job, arena);
+    return run_together(job.plan.threads(), pool_size, [&](int thread) { shares[thread].run(); });
+  });
+}
+
+void backward(const Layer& layer, const LayerGradients& gradients, int pool_size) {
+  run_planned(layer, pool_size, [&](const Job& job, Arena& arena) {
+    const int threads = job.plan.threads();
+    const Targets* targets = make_targets(job, arena, gradients);
+    BackwardShare* shares = make_shares<BackwardShare>(job, arena, gradients, targets);
+    const Barrier everyone(arena, threads);
+    return run_together(threads, pool_size, [&](int thread) {
+      shares[thread].run();
+      if (threads == job.plan.unit_slices) return;
+      everyone.for_member(thread).meet();
+      sum_targets(job, targets, thread, threads);
+    });
+  });
+}
+
+}  // namespace fused_rnn::cpu

@@ -1,0 +1,143 @@
+#include "cpu/plan.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "cells/cells.h"
+#include "cpu/team.h"
+
+namespace fused_rnn::cpu {
+namespace {
+
+// Costs in cycles and bandwidths in bytes per cycle and core, measured on Zen 5. Only their ratios matter.
+constexpr double kStartThreads = 5000, kBarrier = 700, kSharedLine = 6, kActivation = 10, kStep = 150;
+constexpr double kL1Bandwidth = 110, kL2Bandwidth = 52, kL3Bandwidth = 26;
+constexpr int64_t kMostBlockRows = 96;
+
+double l2_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const long bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (bytes > 0) return bytes;
+#endif
+  return 1 << 20;
+}
+
+// Reading the same bytes again and again, in alternating order.
+double reread_cycles(double bytes) {
+  const double in_l1 = std::min(bytes, 32e3), in_l2 = std::min(bytes, 0.8 * l2_bytes()) - in_l1;
+  return in_l1 / kL1Bandwidth + in_l2 / kL2Bandwidth + (bytes - in_l1 - in_l2) / kL3Bandwidth;
+}
+
+class Planner {
+ public:
+  Planner(const Workload& workload, const Overrides& forced)
+      : workload_(workload),
+        spec_(workload.spec),
+        forced_(forced),
+        instruction_set_(instruction_sets()[forced.instruction_set]),
+        kernels_(*instruction_set_.kernels(spec_.dtype).matrix),
+        gates_(traits_of(spec_).gates) {}
+
+  Plan with_split(int direction_teams, int row_teams, int slices) const {
+    Plan plan{&instruction_set_, direction_teams, row_teams, slices};
+    const int64_t hidden = spec_.hidden_size, rows = ceil_div(workload_.batch, row_teams);
+    const int64_t units = std::min(hidden, ceil_div(ceil_div(hidden, kSliceUnits), slices) * kSliceUnits);
+    const int64_t columns = round_up(gates_ * units, kernels_.lanes);
+    const int64_t blocks = ceil_div(rows, kMostBlockRows);
+    const int64_t even_rows = round_up(ceil_div(rows, blocks), kernels_.tile_rows);
+    plan.block_rows = std::min(rows, forced_.block_rows.value_or(even_rows));
+    plan.chunk_steps = forced_.chunk_steps.value_or(chunk_steps(plan.block_rows, columns));
+
+    const double tokens = double(workload_.tokens) * rows / workload_.batch, steps = workload_.steps * blocks;
+    const double chunks = ceil_div(workload_.steps, plan.chunk_steps) * blocks;
+    const double depth = spec_.output_size * (1 + spec_.projection / double(gates_));
+    double cycles = products(spec_.input_size, columns, tokens, chunks, plan.pack_input) +
+                    products(depth, columns, tokens, steps, plan.pack_recurrent) +
+                    tokens * (gates_ + 1) * ceil_div(units, kernels_.lanes) * kActivation + steps * kStep;
+    const double meetings =
+        steps * (1 + spec_.projection + 2 * spec_.layer_norm + (spec_.cell == CellKind::gru_reset_before));
+    const double shared_lines =
+        tokens * spec_.output_size * size_of(kernels_.operand) / 64 * (slices - 1) / slices;
+    double waiting = slices > 1 ? meetings * kBarrier + shared_lines * kSharedLine : 0;
+    if (workload_.training) {
+      const double gradient_bytes = (spec_.input_size + depth) * columns * size_of(real_of(spec_.dtype));
+      cycles = 3 * cycles + chunks * reread_cycles(gradient_bytes) / 2;
+      waiting = 2 * waiting + (gates_ - 1) * shared_lines * kSharedLine;
+      if (row_teams > 1) waiting += kStartThreads + 2 * gradient_bytes / kL3Bandwidth;  // their sum
+    }
+    plan.cycles = (cycles + waiting) * spec_.directions / direction_teams;
+    if (plan.threads() > 1) plan.cycles += kStartThreads * (1 + workload_.training);
+    return plan;
+  }
+
+ private:
+  // Enough tokens to pay for a pass over the weights, and few enough to leave the cache to them.
+  int64_t chunk_steps(int64_t rows, int64_t columns) const {
+    const double weight_bytes =
+        double(spec_.input_size + spec_.output_size) * columns * size_of(kernels_.operand);
+    const int64_t tokens = weight_bytes > l2_bytes() / 2 ? 256 : 64;
+    const int64_t steps = ceil_div(tokens, rows);
+    return steps <= 2 ? steps : steps <= 5 ? 4 : round_up(steps - 2, kCheckpointSteps);
+  }
+
+  // `uses` products with one matrix over `tokens` rows in all. Decides whether to pack it.
+  double products(double depth, double columns, double tokens, double uses, bool& pack) const {
+    const double bytes = depth * columns * size_of(kernels_.operand);
+    const double arithmetic = tokens * depth * columns / (2 * kernels_.lanes * kernels_.per_word);
+    const double reading = uses * reread_cycles(bytes);
+    const auto overlapped = [&](double busy) {
+      return std::max(busy, reading) + 0.2 * std::min(busy, reading);
+    };
+    const double packing = workload_.packed_once ? 0 : bytes / 32 + 2 * reread_cycles(bytes);
+    const double packed = overlapped(arithmetic) + packing;
+    const double lying = overlapped(1.15 * arithmetic + tokens * columns);  // a sum across lanes for each
+    pack = forced_.packed.value_or(packed < lying);
+    return pack ? packed : lying;
+  }
+
+  const Workload& workload_;
+  const Spec& spec_;
+  const Overrides& forced_;
+  const InstructionSet& instruction_set_;
+  const MatrixKernels& kernels_;
+  const int gates_;
+};
+
+}  // namespace
+
+Overrides& overrides() {
+  static Overrides current;
+  return current;
+}
+
+Plan make_plan(const Workload& workload, Threads threads) {
+  const Overrides& forced = overrides();
+  const Planner planner(workload, forced);
+  const int directions = workload.spec.directions;
+  if (forced.direction_teams || forced.row_teams || forced.unit_slices) {
+    const Plan plan = planner.with_split(std::min(forced.direction_teams.value_or(1), directions),
+                                         std::min<int64_t>(forced.row_teams.value_or(1), workload.batch),
+                                         forced.unit_slices.value_or(1));
+    if (plan.threads() <= threads.granted) return plan;
+  }
+
+  Plan best = planner.with_split(1, 1, 1);
+  const int most = std::min<double>(std::min({threads.pool_size, threads.granted, available_cores()}),
+                                    best.cycles / kStartThreads);
+  const int most_slices = std::min<int64_t>(most, ceil_div(workload.spec.hidden_size, kSliceUnits));
+  for (int direction_teams = 1; direction_teams <= directions; ++direction_teams) {
+    for (int slices = 1; slices <= most_slices && direction_teams * slices <= most; ++slices) {
+      const int most_teams = std::min<int64_t>(most / (direction_teams * slices), workload.batch);
+      // Fewer teams can win where each brings a copy of the weights and their gradients.
+      for (int row_teams = most_teams; row_teams >= 1 && row_teams >= most_teams / 4; row_teams /= 2) {
+        if (direction_teams * slices * row_teams == 1) continue;
+        const Plan plan = planner.with_split(direction_teams, row_teams, slices);
+        if (plan.cycles < best.cycles) best = plan;
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace fused_rnn::cpu

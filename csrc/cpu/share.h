@@ -1,0 +1,153 @@
+// One thread's share of a layer, and how it addresses the caller's tensors. Both passes build on it.
+#pragma once
+
+#include <algorithm>
+
+#include "core/sequence.h"
+#include "cpu/matrix.h"
+#include "cpu/plan.h"
+#include "cpu/record.h"
+#include "cpu/team.h"
+#include "cpu/token_order.h"
+
+namespace fused_rnn::cpu {
+
+// What all threads of a pass have in common.
+struct Job {
+  Job(const Layer& layer, const TokenOrder& order, const Plan& plan);
+
+  const Layer& layer;
+  const TokenOrder& order;
+  const Plan plan;
+  const Kernels kernels;
+  const StageKernels stages;
+  const CellTraits traits;
+  const Record record;
+};
+
+struct Range {
+  int64_t begin, size;
+};
+
+// Part `index` of `parts`, cut at multiples of `grain`. It may be empty.
+Range split(int64_t total, int64_t parts, int64_t index, int64_t grain);
+
+// Threads are numbered by direction team, then row team, then slice.
+struct Seat {
+  int direction_team, row_team, slice;
+
+  Seat(const Plan& plan, int thread)
+      : direction_team(thread / (plan.row_teams * plan.unit_slices)),
+        row_team(thread / plan.unit_slices % plan.row_teams),
+        slice(thread % plan.unit_slices) {}
+};
+
+class alignas(128) Share {  // on cache lines of its own, since its thread keeps writing to it
+ protected:
+  // `leader` is slice 0 of the same team, whose buffers the team shares, or null for slice 0 itself.
+  // Constructors allocate, on the calling thread. Nothing that runs in parallel can fail.
+  Share(const Job& job, Arena& arena, int thread, const Share* leader);
+
+  // Calls visit() for each block of rows of the current direction.
+  template <class Visitor>
+  void for_blocks(Visitor visit) {
+    for (int64_t first = 0; first < team_rows_; first += job_.plan.block_rows) {
+      enter_block(first);
+      visit();
+    }
+  }
+  void enter_direction(int index);
+  void enter_block(int64_t first);
+
+  int64_t time(int64_t step) const { return time_of(sequence_, reverse_, step); }
+  // The block's rows that are alive at time t: always its first ones.
+  int64_t alive(int64_t t) const {
+    if (!job_.order.ragged()) return rows_;
+    return std::clamp<int64_t>(ceil_div(job_.order.alive_at(t) - first_rank_, rank_stride_), 0, rows_);
+  }
+  int64_t tokens_in(int64_t begin, int64_t end) const;
+  int64_t batch_row(int64_t row) const { return job_.order.row_of(first_rank_ + row * rank_stride_); }
+
+  // The block's rows in a tensor, from `unit` on.
+  Rows rows_of(const View& view, int64_t unit, int64_t t = 0) const {
+    if (!view) return {};
+    const int64_t size = size_of(view.dtype);
+    const int64_t first_token = sequence_.batch_sizes ? job_.order.tokens_before(t) : 0;
+    const int64_t start = t * view.step_stride + first_token * view.row_stride + unit * view.unit_stride;
+    const Block all{static_cast<char*>(view.data) + start * size, view.row_stride * size, 0, view.dtype};
+    return index_ ? Rows(all, index_, view.unit_stride) : Rows(by_rank(all), nullptr, view.unit_stride);
+  }
+  Block by_rank(Block all) const {
+    all = all.from_row(first_rank_);
+    all.row_stride *= rank_stride_;
+    return all;
+  }
+  Block records_from(void* data, int64_t token) const {
+    const int64_t size = size_of(real_);
+    return Block{static_cast<char*>(data), job_.record.size * size, spec_.hidden_size * size, real_}.from_row(
+        token);
+  }
+  Block saved_records(int64_t t) const {
+    return by_rank(records_from(direction_->saved, job_.order.tokens_before(t)));
+  }
+  // This slice of a field with H units to a gate.
+  Block field(const Block& records, int64_t offset) const { return records.from_unit(offset + units_.begin); }
+
+  // A weight matrix with its rows in gates, or a vector with its elements in gates.
+  Block weight(int which) const;
+
+  void copy(const Rows& to, const Rows& from, int64_t rows, int64_t units) const {
+    if (to) lanes_.copy(to, from, rows, units);
+  }
+  void add(const Rows& to, const Rows& from, int64_t rows, int64_t units) const {
+    if (from) lanes_.combine(to, from, {}, true, rows, units);
+  }
+  void copy_masked(const Rows& to, const Rows& from, const Rows& mask, int64_t rows, int64_t units) const {
+    mask ? lanes_.combine(to, from, mask, false, rows, units) : lanes_.copy(to, from, rows, units);
+  }
+  // Writes the rows that are alive, and zeroes the others where the tensor has them.
+  void write_step(const Rows& to, const Block& from, int64_t rows, int64_t units) const {
+    if (!to) return;
+    lanes_.copy(to, from, rows, units);
+    if (rows < rows_ && sequence_.lengths) lanes_.copy(to.from_row(rows), {}, rows_ - rows, units);
+  }
+  // Zeroes the state, or its adjoint, of the rows that are reset on the way into time t.
+  void apply_resets(int64_t t, int64_t rows, const Block& h, const Block& c) const;
+  Zoneout zoneout_of(int64_t t, int64_t rows, bool is_c, const Block& state, const Block& fresh) const;
+  // Norm number `index` (a, e, link) with its gain, and its place in `records` if those are present.
+  enum NormIndex { kNormA, kNormE, kNormLink };
+  Norm norm_of(NormIndex index, int64_t rows, const Block& x, const Block& records) const;
+
+  Block real_rows(Arena& arena, int64_t gates, int64_t units) const {
+    return arena.rows(job_.plan.block_rows, gates, units, real_);
+  }
+  // The most tokens that a block has in this many steps.
+  int64_t capacity(int64_t steps) const { return std::min(steps, sequence_.steps) * job_.plan.block_rows; }
+
+  const Job& job_;
+  const Layer& layer_;
+  const Spec& spec_;
+  const Sequence& sequence_;
+  const CellTraits& traits_;
+  const LaneKernels& lanes_;
+  const MatrixKernels& products_;
+  const DType real_, operand_;
+  const Seat seat_;
+  const int slices_;
+  const Barrier barrier_;
+  const Range units_, outputs_;  // this slice of H and of P
+
+  const Direction* direction_ = nullptr;
+  bool reverse_ = false;
+  Block vectors_[kWeightCount];       // this slice of the biases, peepholes and gains, as adjacent reals
+  int64_t first_row_ = 0, rows_ = 0;  // the block, among the team's rows
+
+ private:
+  Block vector_copies_[kWeightCount];
+  Block moments_;  // shared: (3 norms * block rows, slices, kMomentCount)
+  int64_t team_first_rank_, team_rows_, first_rank_ = 0, rank_stride_;
+  int64_t* index_ = nullptr;
+  uint32_t* zoneout_keys_ = nullptr;
+};
+
+}  // namespace fused_rnn::cpu

@@ -1,0 +1,79 @@
+// Moves rows between the caller's tensors and the working buffers.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/storage.h"
+
+namespace fused_rnn::cpu {
+namespace {
+
+// Copies elements that are not adjacent.
+template <class Storage>
+void gather(Storage* to, const char* from, int64_t stride, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) to[i] = read<Storage>(from + i * stride * int64_t(sizeof(Storage)));
+}
+
+template <class Real, class To, class From>
+void combine_typed(const Rows to, const Rows from, const Rows factor, bool add, int64_t rows, int64_t units) {
+  constexpr int64_t run = 256;
+  const int64_t stride = from ? from.unit_stride : 0;
+  From gathered[run];
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t first = 0; first < units; first += run) {
+      const int64_t size = lesser(run, units - first);
+      char* target = to.at(row) + first * sizeof(To);
+      const char* source = from ? from.at(row) + first * stride * int64_t(sizeof(From)) : nullptr;
+      const char* factors = factor ? factor.at(row) + first * sizeof(Real) : nullptr;
+      Vec<Real> repeated{};
+      if (stride == 0) {
+        if (source) repeated = splat(load<Real, From>(source, 0, 1)[0]);
+      } else if (stride != 1) {
+        gather(gathered, source, stride, size);
+        source = reinterpret_cast<const char*>(gathered);
+      }
+      for_vectors<kLanes<Real>>(size, [&](int64_t u, auto count) FUSED_LAMBDA {
+        Vec<Real> value = stride ? load<Real, From>(source, u, count) : repeated;
+        if (factors) value *= load<Real>(factors, u, count);
+        if (add) value += load<Real, To>(target, u, count);
+        store<To>(target, u, value, count);
+      });
+    }
+  }
+}
+
+template <class Real>
+void combine(const Rows& to, const Rows& from, const Rows& factor, bool add, int64_t rows, int64_t units) {
+  visit_storage<Real>(to.block.dtype, [&](auto to_type) {
+    visit_storage<Real>(from.block.dtype, [&](auto from_type) {
+      combine_typed<Real, decltype(to_type), decltype(from_type)>(to, from, factor, add, rows, units);
+    });
+  });
+}
+
+template <class Real, class To, class From>
+void copy_typed(const Rows to, const Rows from, int64_t rows, int64_t units) {
+  for (int64_t row = 0; row < rows; ++row) {
+    char* target = to.at(row);
+    const char* source = from.at(row);
+    for_vectors<kLanes<Real>>(units, [&](int64_t u, auto count) FUSED_LAMBDA {
+      if constexpr (kSame<To, From> && sizeof(To) == 2) {
+        write_lanes(target + 2 * u, read_lanes<Halves>(source + 2 * u, count), count);
+      } else {
+        store<To>(target, u, load<Real, From>(source, u, count), count);
+      }
+    });
+  }
+}
+
+template <class Real>
+void copy(const Rows& to, const Rows& from, int64_t rows, int64_t units) {
+  if (!from || from.unit_stride != 1) return combine<Real>(to, from, {}, false, rows, units);
+  visit_storage<Real>(to.block.dtype, [&](auto to_type) {
+    visit_storage<Real>(from.block.dtype, [&](auto from_type) {
+      copy_typed<Real, decltype(to_type), decltype(from_type)>(to, from, rows, units);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace fused_rnn::cpu

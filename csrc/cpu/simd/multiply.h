@@ -1,0 +1,143 @@
+// The register-tiled product with a right operand in panels.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/operands.h"
+
+namespace fused_rnn::cpu {
+namespace {
+
+struct Tile {
+  char* c;
+  const char *a, *b;
+  const char* addend;  // c, the bias with stride 0, or null
+  int64_t c_stride, a_stride, b_stride, addend_stride;
+  int64_t depth;  // in words
+  int last_lanes;
+  const char* ahead;  // prefetched, one address for each word of depth
+  int64_t ahead_stride;
+};
+
+template <class Operands, int Rows, int Vectors, bool Transposed>
+void multiply_tile(const Tile& tile) {
+  using Real = typename Operands::Real;
+  using V = Vec<Real>;
+  // A small tile has too few sums to hide the multiply-add's latency, so it splits the depth as well.
+  constexpr int chains = Rows * Vectors < 3 ? 4 : Rows * Vectors < 6 ? 2 : 1;
+  V sums[chains][Rows][Vectors] = {};
+
+  const char *a = tile.a, *b = tile.b, *ahead = tile.ahead;
+  const int64_t a_stride = tile.a_stride, b_stride = tile.b_stride, ahead_stride = tile.ahead_stride;
+  const auto add_word = [&](V(&sum)[Rows][Vectors]) FUSED_LAMBDA {
+    V right[Vectors];
+    FUSED_UNROLL
+    for (int v = 0; v < Vectors; ++v) right[v] = read<V>(b + v * kVectorBytes);
+    FUSED_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const V left = splat(read<Real>(a + r * (Transposed ? int64_t(sizeof(Real)) : a_stride)));
+      FUSED_UNROLL
+      for (int v = 0; v < Vectors; ++v) sum[r][v] = Operands::multiply_add(sum[r][v], left, right[v]);
+    }
+    if constexpr (2 * Rows > kTileRows) __builtin_prefetch(ahead, 0, 2);
+    a += Transposed ? a_stride : sizeof(Real);
+    b += b_stride;
+    ahead += ahead_stride;
+  };
+  int64_t left = tile.depth;
+  for (; left >= chains; left -= chains) {
+    FUSED_UNROLL
+    for (int chain = 0; chain < chains; ++chain) add_word(sums[chain]);
+  }
+  if constexpr (chains > 1) {
+    for (; left > 0; --left) add_word(sums[0]);
+  }
+
+  char* const c = tile.c;
+  const char* const addend = tile.addend;
+  const int64_t c_stride = tile.c_stride, addend_stride = tile.addend_stride;
+  const auto finish = [&](int v, auto count) FUSED_LAMBDA {
+    FUSED_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      V sum = sums[0][r][v];
+      FUSED_UNROLL
+      for (int chain = 1; chain < chains; ++chain) sum += sums[chain][r][v];
+      if (addend) sum += load<Real>(addend + r * addend_stride, v * kLanes<Real>, count);
+      store<Real>(c + r * c_stride, v * kLanes<Real>, sum, count);
+    }
+  };
+  const int last_lanes = tile.last_lanes;
+  FUSED_UNROLL
+  for (int v = 0; v < Vectors - 1; ++v) finish(v, Full{});
+  if (last_lanes == kLanes<Real>) return finish(Vectors - 1, Full{});
+  finish(Vectors - 1, last_lanes);
+}
+
+template <class Operands>
+struct TileTable {
+  void (*kernels[2][kTileRows][kPanelVectors])(const Tile&) = {};
+
+  constexpr TileTable() { fill<0>(); }
+
+  template <int Entry>
+  constexpr void fill() {
+    constexpr int r = Entry / kPanelVectors, v = Entry % kPanelVectors;
+    kernels[0][r][v] = multiply_tile<Operands, r + 1, v + 1, false>;
+    kernels[1][r][v] = multiply_tile<Operands, r + 1, v + 1, true>;
+    if constexpr (Entry + 1 < kTileRows * kPanelVectors) fill<Entry + 1>();
+  }
+};
+
+template <class Operands>
+void multiply(const Product& product, const Panels& b) {
+  using Real = typename Operands::Real;
+  static constexpr TileTable<Operands> table;
+  constexpr int64_t lanes = kLanes<Real>, width = kPanelVectors * lanes, word = sizeof(Real);
+  const int64_t rows = product.rows, columns = product.columns;
+  if (rows == 0 || columns == 0) return;
+  const int64_t depth = ceil_div(product.depth, Operands::per_word);
+  const int64_t panels = ceil_div(columns, width), row_tiles = ceil_div(rows, kTileRows);
+  const int64_t depth_blocks = depth <= b.depth_block ? 1 : ceil_div(depth, b.depth_block);
+  const int64_t depth_block = depth_blocks == 1 ? depth : ceil_div(depth, depth_blocks);
+  const bool transposed = product.a_transposed;
+  const int64_t a_row_stride = transposed ? word : product.a.row_stride;
+  const int64_t a_depth_stride = transposed ? product.a.row_stride : word;
+  // Tiles of even height: a low last one would be bound by loads.
+  const int64_t low_height = row_tiles == 1 ? rows : rows / row_tiles,
+                tall_tiles = rows - low_height * row_tiles;
+  // A transposed tile of a is slow to fetch, so it meets many panels before the next one is fetched.
+  const int64_t group = transposed ? greater(1, (256 << 10) / greater(1, depth_block * width * word)) : 1;
+
+  Tile tile;
+  tile.c_stride = product.c.row_stride;
+  tile.a_stride = product.a.row_stride;
+  for (int64_t block = 0; block < depth_blocks; ++block) {
+    const int64_t k = (product.backwards ? depth_blocks - 1 - block : block) * depth_block;
+    const bool accumulate = product.accumulate || block > 0;
+    tile.depth = lesser(depth_block, depth - k);
+    tile.addend_stride = accumulate ? tile.c_stride : 0;
+    // While the row tiles pass over one panel, they fetch the next between them.
+    tile.ahead_stride = row_tiles == 1 || transposed ? 0 : lesser(64, width * word / row_tiles + 1);
+    for (int64_t first = 0; first < panels; first += group) {
+      for (int64_t row_tile = 0, row = 0; row_tile < row_tiles; ++row_tile) {
+        const int64_t height = low_height + (row_tile < tall_tiles);
+        tile.a = product.a.data + row * a_row_stride + k * a_depth_stride;
+        for (int64_t i = first; i < lesser(first + group, panels); ++i) {
+          const int64_t panel = product.backwards ? panels - 1 - i : i, column = panel * width;
+          const int64_t used = lesser(width, columns - column), vectors = ceil_div(used, lanes);
+          tile.last_lanes = used - (vectors - 1) * lanes;
+          tile.b_stride = used == width ? b.depth_stride : b.tail_depth_stride;
+          tile.b = (used == width ? b.data + panel * b.panel_stride : b.tail) + k * tile.b_stride;
+          tile.c = product.c.at(row) + column * word;
+          tile.addend = accumulate ? tile.c : product.bias ? product.bias + column * word : nullptr;
+          tile.ahead = tile.b + (product.backwards ? -b.panel_stride : b.panel_stride) +
+                       row_tile * tile.depth * tile.ahead_stride;
+          table.kernels[transposed][height - 1][vectors - 1](tile);
+        }
+        row += height;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fused_rnn::cpu

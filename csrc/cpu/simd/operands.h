@@ -1,0 +1,72 @@
+// The arithmetic of the matrix kernels. A lane holds one word of depth: a real, or two bfloat16 values.
+#pragma once
+
+#include "cpu/simd/storage.h"
+
+namespace fused_rnn::cpu {
+namespace {
+
+constexpr int kPanelVectors = 3;
+// What fits beside a row of the panel and one broadcast, up to the rows that address registers allow.
+constexpr int kTileRows = lesser(8, (kRegisters - kPanelVectors - 1) / kPanelVectors);
+
+template <class R>
+struct RealOperands {
+  using Real = R;
+  using Operand = R;
+  using V = Vec<Real>;
+  static constexpr DType dtype = kSame<Real, float> ? DType::float32 : DType::float64;
+  static constexpr int per_word = 1;
+
+  static FUSED_INLINE V multiply_add(V sum, V a, V b) { return sum + a * b; }
+
+  template <class Visitor>
+  static FUSED_INLINE void visit_source(DType source, Visitor visit) {
+    visit_storage<Real>(source, visit);
+  }
+
+  // Consecutive words of one row that runs along the depth.
+  template <class Storage, class Count>
+  static FUSED_INLINE V along_depth(const char* row, int64_t first, Count count) {
+    return load<Real, Storage>(row, first, count);
+  }
+
+  // One word of consecutive columns, from rows that run across the depth.
+  template <class Storage, class Count>
+  static FUSED_INLINE V across_depth(const char* row, const char* /*next_row*/, int64_t first, Count count) {
+    return load<Real, Storage>(row, first, count);
+  }
+};
+
+#ifdef __AVX512BF16__
+struct PairOperands {
+  using Real = float;
+  using Operand = BFloat16;
+  using V = Floats;
+  static constexpr DType dtype = DType::bfloat16;
+  static constexpr int per_word = 2;
+
+  static FUSED_INLINE V multiply_add(V sum, V a, V b) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  }
+
+  template <class Visitor>
+  static FUSED_INLINE void visit_source(DType, Visitor visit) {
+    visit(BFloat16{});
+  }
+
+  template <class Storage, class Count>
+  static FUSED_INLINE V along_depth(const char* row, int64_t first, Count count) {
+    return V(read_lanes<Vec<uint16_t>>(row + 2 * first, count));
+  }
+
+  template <class Storage, class Count>
+  static FUSED_INLINE V across_depth(const char* row, const char* next_row, int64_t first, Count count) {
+    const Words low = zero_extend(read_lanes<Halves>(row + 2 * first, count));
+    return V(next_row ? low | Words(load<float, BFloat16>(next_row, first, count)) : low);
+  }
+};
+#endif
+
+}  // namespace
+}  // namespace fused_rnn::cpu

@@ -1,0 +1,38 @@
+#include "cpu/token_order.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+
+namespace fused_rnn::cpu {
+
+TokenOrder::TokenOrder(const Sequence& sequence, Arena& arena) : batch_(sequence.batch) {
+  const int64_t steps = sequence.steps;
+  const int64_t* lengths = sequence.lengths;
+  int64_t tokens = sequence.tokens;
+  if (lengths) {
+    for (int64_t row = 0; row < batch_; ++row) {
+      if (lengths[row] >= 0 && lengths[row] <= steps) continue;
+      throw std::runtime_error("fused_rnn: lengths must lie between 0 and the " + std::to_string(steps) +
+                               " steps of the input, but lengths[" + std::to_string(row) + "] is " +
+                               std::to_string(lengths[row]));
+    }
+    tokens = std::accumulate(lengths, lengths + batch_, int64_t(0));
+  }
+  if (tokens == steps * batch_) return;
+
+  if (lengths && !std::is_sorted(lengths, lengths + batch_, std::greater<>())) {
+    rows_ = arena.allocate<int64_t>(batch_);
+    std::iota(rows_, rows_ + batch_, 0);
+    std::stable_sort(rows_, rows_ + batch_, [&](int64_t a, int64_t b) { return lengths[a] > lengths[b]; });
+  }
+  before_ = arena.allocate<int64_t>(steps + 1);
+  before_[0] = 0;
+  for (int64_t t = 0, alive = batch_; t < steps; ++t) {
+    while (lengths && alive > 0 && lengths[row_of(alive - 1)] <= t) --alive;
+    before_[t + 1] = before_[t] + (lengths ? alive : sequence.batch_sizes[t]);
+  }
+}
+
+}  // namespace fused_rnn::cpu
