@@ -1,0 +1,74 @@
+// fused_rnn._C: what is not a tensor op. Importing it also registers the ops.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "binding/stack.h"
+#include "cpu/machine_limits.h"
+#include "cpu/plan.h"
+#include "cpu/record.h"
+#include "cpu/team.h"
+#include "cuda/record.h"
+
+namespace py = pybind11;
+
+namespace fused_rnn::binding {
+namespace {
+
+std::pair<int64_t, int64_t> saved_bytes(const Spec& spec, int64_t flags, int64_t layers, bool is_cuda) {
+  const SavedSizes sizes(spec, flags, layers, is_cuda ? cuda::record_bytes(spec) : cpu::record_bytes(spec));
+  return {sizes.per_token(), sizes.per_checkpoint_row()};
+}
+
+py::dict plan(const Spec& spec, int64_t steps, int64_t batch, int64_t tokens, bool training, int threads) {
+  if (std::min({steps, batch, spec.input_size, spec.hidden_size, int64_t(threads)}) < 1)
+    fail("nothing to plan");
+  const cpu::Plan plan = cpu::make_plan({spec, steps, batch, tokens, training}, {threads});
+  using namespace py::literals;
+  return py::dict("instruction_set"_a = plan.instruction_set->name,
+                  "direction_teams"_a = plan.direction_teams, "row_teams"_a = plan.row_teams,
+                  "unit_slices"_a = plan.unit_slices, "block_rows"_a = plan.block_rows,
+                  "chunk_steps"_a = plan.chunk_steps, "pack_input"_a = plan.pack_input,
+                  "pack_recurrent"_a = plan.pack_recurrent, "cycles"_a = plan.cycles);
+}
+
+std::vector<std::string> instruction_set_names() {
+  std::vector<std::string> names;
+  for (const cpu::InstructionSet& set : cpu::instruction_sets()) names.push_back(set.name);
+  return names;
+}
+
+void set_overrides(int instruction_set, std::optional<int> direction_teams, std::optional<int> row_teams,
+                   std::optional<int> unit_slices, std::optional<bool> packed,
+                   std::optional<int64_t> chunk_steps, std::optional<int64_t> block_rows) {
+  const int64_t steps = chunk_steps.value_or(1);
+  if (size_t(instruction_set) >= cpu::instruction_sets().size()) fail("no such instruction set");
+  if (std::min<int64_t>({direction_teams.value_or(1), row_teams.value_or(1), unit_slices.value_or(1), steps,
+                         block_rows.value_or(1)}) < 1) {
+    fail("a plan's counts must be positive");
+  }
+  if (steps % kCheckpointSteps && kCheckpointSteps % steps)
+    fail("chunk_steps must divide 8 or be a multiple of it");
+  cpu::overrides() = {instruction_set, direction_teams, row_teams, unit_slices,
+                      packed,          chunk_steps,     block_rows};
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.attr("compiler") = __VERSION__;
+  module.attr("has_openmp") = cpu::kHasOpenMP;
+  py::enum_<DType>(module, "DType")
+      .value("float32", DType::float32)
+      .value("float64", DType::float64)
+      .value("bfloat16", DType::bfloat16)
+      .value("float16", DType::float16);
+  py::class_<Spec>(module, "Spec").def(py::init(&make_spec));
+  module.def("saved_bytes", saved_bytes);
+  module.def("plan", plan);
+  module.def("instruction_sets", instruction_set_names);
+  module.def("set_overrides", set_overrides);
+  module.def("peak_flops", cpu::peak_flops);
+  module.def("read_bandwidth", cpu::read_bandwidth);
+}
+
+}  // namespace fused_rnn::binding

@@ -1,0 +1,123 @@
+// A validated call of the ops in schema.h, and its translation into one Layer at a time. Free of torch.
+#pragma once
+
+#include "binding/array.h"
+#include "binding/schema.h"
+#include "cells/cells.h"
+
+namespace fused_rnn::binding {
+
+// Weights, batch_sizes, lengths, reset, dropout_mask and zoneout_seeds are contiguous.
+struct Arguments {
+  Array input;
+  std::span<const Array> weights;
+  int64_t cell, flags;
+  Array h0, c0, batch_sizes, lengths, reset, dropout_mask, zoneout_seeds;
+  double zoneout = 0;
+};
+
+// The forward op's results, or their gradients.
+enum Result : int { kOutput, kFinalH, kFinalC, kStatesH, kStatesC, kResultCount };
+struct Results {
+  Array arrays[kResultCount];
+};
+
+// The first layer's Spec. Throws for an unknown cell, or for flags that it cannot have.
+Spec make_spec(int64_t cell, int64_t flags, DType dtype, int64_t input_size, int64_t hidden_size,
+               int64_t output_size);
+
+// `saved` holds each layer and direction's records or checkpoints, then the outputs of all layers but the
+// last.
+struct SavedSizes {
+  SavedSizes(const Spec& spec, int64_t flags, int64_t layers, int64_t record_bytes);
+  int64_t per_token() const { return directions * record + inner_layers * output; }
+  int64_t per_checkpoint_row() const { return directions * checkpoint; }
+
+  int64_t directions, inner_layers;    // of the whole stack
+  int64_t record, checkpoint, output;  // bytes each
+};
+
+class Stack {
+ public:
+  // Throws unless every shape, dtype and device fits. `arguments` must outlive the Stack.
+  explicit Stack(const Arguments& arguments);
+
+  bool has(Flag flag) const { return arguments_.flags & flag; }
+  bool empty() const { return sequence_.batch == 0; }
+  int64_t layers() const { return layers_; }
+  const Spec& spec() const { return spec_; }
+  int64_t weights_per_layer() const { return arguments_.weights.size() / layers_; }
+
+  bool returns(Result result) const;
+  Shape shape_of(Result result) const;
+  void expect_result(const Array& array, const char* name, Result result) const;
+  int64_t saved_bytes(int64_t record_bytes) const;
+
+  // A contiguous buffer shaped like the output.
+  View as_output(void* data) const;
+  // The input, the output, or something shaped like either.
+  View over_time(const Array& array) const;
+  // Where layer `index`, not the last, keeps its output in `saved`.
+  View saved_output(int64_t index, void* saved, int64_t record_bytes) const;
+
+  // Layer `index` on `input`, without its results.
+  Layer layer(int64_t index, const View& input, void* saved, int64_t record_bytes) const;
+
+  // Points the result fields that Direction and DirectionGradients have in common at one direction's parts.
+  template <class Holder>
+  void place_results(Holder& holder, int64_t index, int direction, const View& output,
+                     const Results& results) const {
+    holder.output = output.shifted(direction * spec_.output_size * output.unit_stride);
+    holder.h_n = state(results.arrays[kFinalH], index, direction);
+    holder.c_n = state(results.arrays[kFinalC], index, direction);
+    holder.h_states = state(results.arrays[kStatesH], index, direction);
+    holder.c_states = state(results.arrays[kStatesC], index, direction);
+  }
+  // One layer and direction of a (N, B, _), (T, N, B, _) or single-step state.
+  View state(const Array& array, int64_t index, int direction) const;
+
+  // Calls visit(direction, which, position in the ops' list) for each of a layer's weights.
+  template <class Visitor>
+  void for_weights(int64_t index, Visitor visit) const {
+    int64_t position = index * weights_per_layer();
+    for (int direction = 0; direction < spec_.directions; ++direction) {
+      for (int which = 0; which < kWeightCount; ++which) {
+        if (present_weights_ >> which & 1) visit(direction, which, position++);
+      }
+    }
+  }
+
+ private:
+  Spec spec_of(int64_t index) const;
+  void check_weights();
+  void check_sequence();
+  void check_states() const;
+  int64_t bytes_per_direction(const SavedSizes& sizes) const;
+
+  const Arguments& arguments_;
+  Spec spec_;
+  CellTraits traits_;
+  unsigned present_weights_ = 0;  // a bit for each Weight
+  int64_t layers_;
+  Sequence sequence_;
+};
+
+// Runs every layer. Without `saved`, the layers write to the output and to `spare` in turn.
+template <class Run>
+void forward_layers(const Stack& stack, const Arguments& arguments, const Results& results, void* saved,
+                    int64_t record_bytes, void* spare, Run run) {
+  View input = stack.over_time(arguments.input);
+  for (int64_t index = 0; index < stack.layers(); ++index) {
+    const int64_t above = stack.layers() - 1 - index;
+    const View output = above && saved ? stack.saved_output(index, saved, record_bytes)
+                                       : stack.as_output(above % 2 ? spare : results.arrays[kOutput].data);
+    Layer layer = stack.layer(index, input, saved, record_bytes);
+    for (int direction = 0; direction < layer.spec.directions; ++direction) {
+      stack.place_results(layer.directions[direction], index, direction, output, results);
+    }
+    run(layer);
+    input = output;
+  }
+}
+
+}  // namespace fused_rnn::binding
