@@ -1,0 +1,24 @@
+"""Fused LSTM, GRU and RNN kernels for PyTorch."""
+
+from . import _dispatch, functional, reference  # noqa: F401  (_dispatch registers the ops' Python kernels)
+from ._cells import GRUCell, LSTMCell, RNNCell
+from ._convert import convert, revert
+from ._layers import GRU, LSTM, RNN
+
+__version__ = "0.1.0"
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "GRUCell",
+    "LSTMCell",
+    "RNNCell",
+    "convert",
+    "functional",
+    "reference",
+    "revert",
+]
+
+# Pickles name a class by its module, so it must be the public one.
+for _class in (LSTM, GRU, RNN, LSTMCell, GRUCell, RNNCell):
+    _class.__module__ = __name__

@@ -1,0 +1,108 @@
+"""The native ops behind one autograd Function, for eager calls and for captured graphs alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _modes, _native, _schema, reference  # noqa: F401  (importing _native defines the ops)
+from ._schema import Call
+
+forward_op = torch.ops.fused_rnn.forward.default
+backward_op = torch.ops.fused_rnn.backward.default
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+_is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+
+
+def run_kernels(*arguments: Any) -> list[Tensor]:
+    """The bare forward op. It steps over the op's autograd kernel, which is Python and so is slow."""
+    with _below_autograd():
+        return forward_op(*arguments)
+
+
+def needs_gradient(input: Tensor, weights: Sequence[Tensor], h0: Tensor | None, c0: Tensor | None) -> bool:
+    return torch._C._any_requires_grad(input, weights, h0, c0)
+
+
+class FusedStack(torch.autograd.Function):
+    """apply(cell, flags, sequence, autocast dtype, input, h0, c0, *weights).
+
+    `sequence` holds the op's arguments after c0. Weights are cast in here, so that under autocast their
+    gradients are never rounded to 16 bits. The style is forward(ctx, ...): setup_context costs 16 µs more.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, cell: int, flags: int, sequence: tuple[Any, ...], dtype: torch.dtype | None, *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        input, h0, c0, *weights = tensors
+        cast = _modes.autocast(weights, dtype)
+        *results, saved = run_kernels(input, cast, cell, flags | _schema.SAVE, h0, c0, *sequence)
+        sequence += _NO_SEQUENCE[len(sequence) :]
+        ctx.save_for_backward(saved, *sequence[:-1], *tensors)
+        ctx.options = cell, flags, sequence[-1], dtype
+        ctx.set_materialize_grads(False)
+        return (*results, saved) if flags & _schema.SAVE else tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        cell, flags, zoneout, dtype = ctx.options
+        saved, batch_sizes, lengths, reset, mask, seeds, input, h0, c0, *weights = ctx.saved_tensors
+        sequence = batch_sizes, lengths, reset, mask, seeds, zoneout
+        call = Call(input, weights, cell, flags | _schema.SAVE, h0, c0, *sequence)
+        needs = ctx.needs_input_grad[4:]
+        if flags & _schema.SAVE:
+            incoming = incoming[:-1]
+        if _must_be_differentiable(incoming):
+            gradients = iter(_reference_gradients(call, dtype, incoming, needs))
+        else:
+            gradients = iter(_fused_gradients(call, dtype, saved, incoming, needs))
+        return None, None, None, None, *[next(gradients) if need else None for need in needs]
+
+
+_NO_SEQUENCE = (None, None, None, None, None, 0.0)
+
+
+def _must_be_differentiable(incoming: Sequence[Tensor | None]) -> bool:
+    """create_graph=True, or gradients that are batched or carry tangents."""
+    if torch.is_grad_enabled() or _modes.is_transformed():
+        return True
+    return not _modes.is_compiling() and any(g is not None and _is_batched_gradient(g) for g in incoming)
+
+
+def _fused_gradients(
+    call: Call,
+    dtype: torch.dtype | None,
+    saved: Tensor,
+    incoming: Sequence[Tensor | None],
+    needs: Sequence[bool],
+) -> list[Tensor]:
+    slots = [None, *incoming] if call.flags & _schema.SINGLE_STEP else list(incoming)
+    if call.cell != _schema.LSTM:
+        slots.insert(2, None)  # c_n
+    slots += [None] * (5 - len(slots))
+    weights = _modes.autocast(call.weights, dtype)
+    return backward_op(call.input, weights, *call[2:], saved, *slots, [int(need) for need in needs])
+
+
+def _reference_gradients(
+    call: Call, dtype: torch.dtype | None, incoming: Sequence[Tensor | None], needs: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, so that an operand which is tied to another, or computed from it, is not counted twice.
+        operands: list[Any] = [call.input, call.h0, call.c0, *call.weights]
+        operands = [
+            t.view_as(t).requires_grad_() if need else t for t, need in zip(operands, needs, strict=True)
+        ]
+        input, h0, c0, *weights = operands
+        results = reference._stack(
+            call._replace(input=input, weights=_modes.autocast(weights, dtype), h0=h0, c0=c0)
+        )
+    used = [(r, g) for r, g in zip(results, incoming, strict=True) if g is not None and r.requires_grad]
+    wanted = [operand for operand, need in zip(operands, needs, strict=True) if need]
+    if not used:
+        return [None] * len(wanted)
+    outputs, gradients = zip(*used, strict=True)
+    return torch.autograd.grad(outputs, wanted, gradients, create_graph=create_graph, materialize_grads=True)

@@ -1,0 +1,129 @@
+"""LSTMCell, GRUCell and RNNCell."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.jit import is_scripting
+
+from . import _checks, _schema
+from ._frontend import run_unbatched_step
+from ._module_base import FusedModule
+from ._routing import run_stack
+
+_Device = torch.device | str | int | None
+
+
+class FusedCell(FusedModule, nn.RNNCellBase):
+    def _namesake_flags(self) -> int:
+        # A cell always has the attributes bias_ih and bias_hh, and each may be None on any call.
+        return _schema.SINGLE_STEP | _schema.BIAS
+
+    def _operands(self) -> tuple[Sequence[Tensor], int]:
+        """The ops' weights and flags."""
+        weights: Any = self._read_weights()
+        if weights[2] is not None and weights[3] is not None:
+            return weights, self._flags
+        if weights[2] is None and weights[3] is None:
+            return [*weights[:2], *weights[4:]], self._flags & ~_schema.BIAS
+        bias = weights[2] if weights[3] is None else weights[3]
+        return [torch.zeros_like(bias) if w is None else w for w in weights], self._flags
+
+    def _step(self, cell: int, input: Tensor, h: Tensor | None, c: Tensor | None) -> Sequence[Tensor]:
+        weights, flags = self._operands()
+        if input.dim() == 2:
+            return run_stack(input, weights, cell, flags, h, c)
+        return run_unbatched_step(run_stack, _schema.Call(input, weights, cell, flags, h, c))
+
+
+class LSTMCell(FusedCell, nn.LSTMCell):
+    """torch.nn.LSTMCell on fused kernels, with `peephole` and `layer_norm` as for `LSTM`."""
+
+    _options = ("peephole", "layer_norm")
+    _namesake_forward = nn.LSTMCell.forward  # what TorchScript compiles
+    peephole: bool
+    layer_norm: bool
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: _Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        peephole: bool = False,
+        layer_norm: bool = False,
+    ) -> None:
+        namesake = partial(super().__init__, input_size, hidden_size, bias, device, dtype)
+        self._build(namesake, peephole=peephole, layer_norm=layer_norm)
+
+    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        if is_scripting():
+            return self._namesake_forward(input, hx)
+        h, c = (None, None) if hx is None else _checks.split_pair(hx)
+        h, c = self._step(_schema.LSTM, input, h, c)
+        return h, c
+
+    def _cell(self) -> int:
+        return _schema.LSTM
+
+
+class GRUCell(FusedCell, nn.GRUCell):
+    """torch.nn.GRUCell on fused kernels, with `reset_after` and `layer_norm` as for `GRU`."""
+
+    _options = ("reset_after", "layer_norm")
+    _namesake_forward = nn.GRUCell.forward
+    reset_after: bool
+    layer_norm: bool
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: _Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        reset_after: bool = True,
+        layer_norm: bool = False,
+    ) -> None:
+        namesake = partial(super().__init__, input_size, hidden_size, bias, device, dtype)
+        self._build(namesake, reset_after=reset_after, layer_norm=layer_norm)
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if is_scripting():
+            return self._namesake_forward(input, hx)
+        return self._step(self._cell(), input, hx, None)[0]
+
+    def _cell(self) -> int:
+        return _schema.GRU if self.reset_after else _schema.GRU_RESET_BEFORE
+
+
+class RNNCell(FusedCell, nn.RNNCell):
+    """torch.nn.RNNCell on fused kernels."""
+
+    _namesake_forward = nn.RNNCell.forward
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: _Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self._build(partial(super().__init__, input_size, hidden_size, bias, nonlinearity, device, dtype))
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if is_scripting():
+            return self._namesake_forward(input, hx)
+        if self.nonlinearity not in ("tanh", "relu"):  # torch.nn, too, objects only now
+            raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")
+        return self._step(self._cell(), input, hx, None)[0]
+
+    def _cell(self) -> int:
+        return _schema.RNN_TANH if self.nonlinearity == "tanh" else _schema.RNN_RELU

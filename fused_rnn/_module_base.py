@@ -1,0 +1,116 @@
+"""What the six module classes share: option parameters, reading weights by name, and fx."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.utils._pytree import tree_leaves
+
+from . import _checks, _schema, _torchscript
+
+_module_getattr = nn.Module.__getattr__
+_module_call = nn.Module._wrapped_call_impl  # fx patches __call__ while it traces
+
+# The options that torch.nn lacks, and the values at which a class is its namesake.
+DEFAULTS = {
+    "peephole": False,
+    "reset_after": True,
+    "layer_norm": False,
+    "recurrent_dropout": 0.0,
+    "zoneout": 0.0,
+    "recompute": False,
+}
+
+
+class FusedModule(nn.Module):
+    """Comes before the torch.nn class among a class's bases."""
+
+    _options: tuple[str, ...] = ()  # the keys of DEFAULTS that the class takes
+
+    def _build(self, build_namesake: Callable[[], None], **options: Any) -> None:
+        """Runs torch.nn's constructor, holding back its initialisation until every parameter exists."""
+        options = {
+            name: (_checks.check_switch if isinstance(DEFAULTS[name], bool) else _checks.check_rate)(
+                name, value
+            )
+            for name, value in options.items()
+        }
+        self.__dict__["reset_parameters"] = lambda: None
+        build_namesake()
+        del self.__dict__["reset_parameters"]
+        self._adopt(**options)
+        self.reset_parameters()
+
+    def _adopt(self, **options: Any) -> None:
+        """Turns the state of a torch.nn module into that of this class."""
+        self.__dict__.update(options)
+        flags = self._namesake_flags()
+        flags |= _schema.PEEPHOLES if options.get("peephole") else 0
+        flags |= _schema.LAYER_NORM if options.get("layer_norm") else 0
+        cell, layers = self._cell(), getattr(self, "num_layers", 1)
+        _checks.check_combination(cell, flags)
+        self._flags = flags
+        self._weight_names = tuple(_schema.weight_names(cell, flags, layers))
+
+        namesakes = _schema.weight_stems(cell, self._namesake_flags())
+        shapes = _schema.weight_shapes(cell, flags, 0, self.hidden_size, 0)  # type: ignore[arg-type]
+        for suffix in _schema.name_suffixes(flags, layers):
+            for stem, shape in shapes.items():
+                if stem not in namesakes:
+                    like = getattr(self, "weight_ih" + suffix)
+                    self.register_parameter(stem + suffix, nn.Parameter(like.new_empty(shape)))
+
+    def _cell(self) -> int:
+        """The ops' cell kind."""
+        raise NotImplementedError
+
+    def _namesake_flags(self) -> int:
+        """The ops' flags that torch.nn's own arguments set."""
+        raise NotImplementedError
+
+    def _read_weights(self) -> Sequence[Tensor]:
+        """The weights as attribute access gives them now, in the ops' order."""
+        attributes, names = self.__dict__, self._weight_names
+        # nn.Module.__getattr__ takes half a microsecond a name, so plain parameters bypass it.
+        if type(self).__getattr__ is _module_getattr and attributes.keys().isdisjoint(names):
+            parameters = attributes["_parameters"]
+            try:
+                return [parameters[name] for name in names]
+            except KeyError:
+                pass
+        return [getattr(self, name) for name in names]
+
+    def _changed_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._options if getattr(self, name) != DEFAULTS[name]}
+
+    def reset_parameters(self) -> None:
+        hidden_size: int = self.hidden_size  # type: ignore[assignment]
+        bound = 1.0 / math.sqrt(hidden_size) if hidden_size > 0 else 0
+        for name, parameter in self.named_parameters():
+            if "ln_gain_" in name:
+                nn.init.ones_(parameter)
+            elif "ln_shift_" in name:
+                nn.init.zeros_(parameter)
+            else:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def extra_repr(self) -> str:
+        options = "".join(f", {name}={value}" for name, value in self._changed_options().items())
+        return super().extra_repr() + options
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        _torchscript.refuse_options(self, self._changed_options())
+        return self  # another module would take this one's place in the user's eager model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # fx traces into every class from outside torch.nn, so the module makes itself a leaf. Doing that
+        # in `forward` would run its hooks twice.
+        if nn.Module.__call__ is not _module_call and (tracer := _fx_tracer(args, kwargs)):
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
+        return super().__call__(*args, **kwargs)
+
+
+def _fx_tracer(*arguments: Any) -> Any:
+    return next((leaf.tracer for leaf in tree_leaves(arguments) if isinstance(leaf, Proxy)), None)

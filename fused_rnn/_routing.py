@@ -1,0 +1,53 @@
+"""Chooses how a stack of layers runs. No single way is right in all of PyTorch's modes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _checks, _modes, _onnx, _schema, _torchscript, reference
+from ._autograd import FusedStack, forward_op, needs_gradient, run_kernels
+from ._modes import any_autocast, is_eager
+from ._schema import Call
+
+_is_grad_enabled = torch.is_grad_enabled
+
+
+def run_stack(
+    input: Tensor,
+    weights: Sequence[Tensor],
+    cell: int,
+    flags: int,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    *sequence: Any,
+) -> Sequence[Tensor]:
+    """The engine of the modules and of `functional`. Its eager path sets the cost of a short call."""
+    if input.is_cuda and _modes.allows_tf32():
+        flags |= _schema.ALLOW_TF32
+    if not is_eager():
+        return _run_recorded(Call(input, weights, cell, flags, h0, c0, *sequence))
+    dtype = _modes.autocast_dtype(input) if any_autocast() else None
+    if dtype is not None:
+        (input,) = _modes.autocast([input], dtype)
+    elif h0 is not None and (h0.dtype is not input.dtype or (c0 is not None and c0.dtype is not h0.dtype)):
+        _checks.settle_dtypes(Call(input, weights, cell, flags, h0, c0, *sequence))
+    try:
+        if _is_grad_enabled() and needs_gradient(input, weights, h0, c0):
+            return FusedStack.apply(cell, flags, sequence, dtype, input, h0, c0, *weights)
+        cast = weights if dtype is None else _modes.autocast(weights, dtype)
+        return run_kernels(input, cast, cell, flags, h0, c0, *sequence)
+    except RuntimeError:
+        _checks.check_call(_checks.settle_dtypes(Call(input, weights, cell, flags, h0, c0, *sequence)))
+        raise
+
+
+def _run_recorded(call: Call) -> Sequence[Tensor]:
+    if _modes.is_transformed():
+        return reference._run_stack(*call)
+    if not _modes.is_compiling():
+        return _torchscript.trace_stack(_checks.settle_dtypes(call))
+    if _modes.is_onnx_export():
+        return _onnx.run_stack(_checks.settle_dtypes(call))
+    return forward_op(*_checks.settle_dtypes(call))

@@ -1,0 +1,213 @@
+"""`fused_rnn.functional` as plain PyTorch loops that read like the equations.
+
+It shares no maths with the kernels. It is what they are tested against, and what runs where an operation
+must be differentiated again or transformed by torch.func. 16-bit input is computed in float32.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, sigmoid, tanh
+from typing_extensions import Unpack
+
+from . import _checks, _explicit, _modes, _schema
+from ._explicit import Input, Options, Weights
+from ._schema import Call
+
+__all__ = ["gru", "lstm", "rnn"]
+
+_State = list[Tensor]  # [h], or [h, c]
+
+
+def lstm(
+    input: Input, weights: Weights, hx: tuple[Tensor, Tensor] | None = None, **options: Unpack[Options]
+) -> tuple[Any, ...]:
+    """Takes and returns what `functional.lstm` does."""
+    return _explicit.run(_run_stack, _schema.LSTM, input, weights, hx, **options)
+
+
+def gru(
+    input: Input,
+    weights: Weights,
+    hx: Tensor | None = None,
+    *,
+    reset_after: bool = True,
+    **options: Unpack[Options],
+) -> tuple[Any, ...]:
+    """Takes and returns what `functional.gru` does."""
+    return _explicit.run(_run_stack, _explicit.gru_kind(reset_after), input, weights, hx, **options)
+
+
+def rnn(
+    input: Input,
+    weights: Weights,
+    hx: Tensor | None = None,
+    *,
+    nonlinearity: str = "tanh",
+    **options: Unpack[Options],
+) -> tuple[Any, ...]:
+    """Takes and returns what `functional.rnn` does."""
+    return _explicit.run(_run_stack, _explicit.rnn_kind(nonlinearity), input, weights, hx, **options)
+
+
+# One step of each cell. `a` is the input's part of the gates. `seen` is h as W_hh sees it, after
+# recurrent dropout.
+
+
+def _lstm_step(w: Weights, a: Tensor, seen: Tensor, h: Tensor, c: Tensor) -> _State:
+    i, f, g, o = (a + _affine(w, "hh", seen)).chunk(4, -1)
+    if "weight_ch" in w:
+        p_i, p_f, p_o = w["weight_ch"].chunk(3)
+        i, f = i + p_i * c, f + p_f * c
+    c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+    if "weight_ch" in w:
+        o = o + p_o * c
+    h = sigmoid(o) * tanh(_normalize(c) * w["ln_gain_c"] + w["ln_shift_c"] if "ln_gain_c" in w else c)
+    return [F.linear(h, w["weight_hr"]) if "weight_hr" in w else h, c]
+
+
+def _gru_step(w: Weights, a: Tensor, seen: Tensor, h: Tensor) -> _State:
+    a_r, a_z, a_n = a.chunk(3, -1)
+    e_r, e_z, e_n = _affine(w, "hh", seen).chunk(3, -1)
+    r, z = sigmoid(a_r + e_r), sigmoid(a_z + e_z)
+    n = tanh(a_n + r * e_n)
+    return [n + z * (h - n)]  # (1-z)*n + z*h
+
+
+def _gru_reset_before_step(w: Weights, a: Tensor, seen: Tensor, h: Tensor) -> _State:
+    a_r, a_z, a_n = a.chunk(3, -1)
+    w_r, w_z, w_n = w["weight_hh"].chunk(3)
+    b_r, b_z, b_n = w["bias_hh"].chunk(3) if "bias_hh" in w else (None, None, None)
+    r, z = sigmoid(a_r + F.linear(seen, w_r, b_r)), sigmoid(a_z + F.linear(seen, w_z, b_z))
+    n = tanh(a_n + F.linear(r * seen, w_n, b_n))
+    return [n + z * (h - n)]
+
+
+def _tanh_step(w: Weights, a: Tensor, seen: Tensor, h: Tensor) -> _State:
+    return [tanh(a + _affine(w, "hh", seen))]
+
+
+def _relu_step(w: Weights, a: Tensor, seen: Tensor, h: Tensor) -> _State:
+    return [torch.relu(a + _affine(w, "hh", seen))]
+
+
+_STEPS: tuple[Any, ...] = (_tanh_step, _relu_step, _lstm_step, _gru_step, _gru_reset_before_step)
+
+
+def _affine(w: Weights, side: str, x: Tensor) -> Tensor:
+    """W x + b, or with layer norm LN(W x) * gain + b, for the side "ih" or "hh"."""
+    weight, bias, gain = w["weight_" + side], w.get("bias_" + side), w.get("ln_gain_" + side)
+    if gain is None:
+        return F.linear(x, weight, bias)
+    scaled = _normalize(F.linear(x, weight)) * gain
+    return scaled if bias is None else scaled + bias
+
+
+def _normalize(x: Tensor) -> Tensor:
+    centred = x - x.mean(-1, keepdim=True)
+    return centred * torch.rsqrt((centred * centred).mean(-1, keepdim=True) + 1e-5)
+
+
+def _scan(call: Call, w: Weights, x: Tensor, state: _State, index: int, live: Tensor | None) -> list[_State]:
+    """One direction of one layer. Returns [final state, states after every step, each (T, B, size)].
+
+    `index` counts layers and directions. `live`, (T, B, 1), is false past a row's length.
+    """
+    reverse = index % call.directions() == 1
+    cuts = None if call.reset is None else call.reset.unsqueeze(-1)
+    if cuts is not None and live is not None:
+        cuts = cuts & live
+    inputs = _affine(w, "ih", x).unbind()
+    steps = len(inputs)
+    history = [state] * steps
+    for t in reversed(range(steps)) if reverse else range(steps):
+        cut = t + 1 if reverse else t  # reset[t] lies between t-1 and t
+        if cuts is not None and cut < steps:
+            state = [torch.where(cuts[cut], 0, part) for part in state]
+        seen = state[0] if call.dropout_mask is None else state[0] * call.dropout_mask[index]
+        new = _STEPS[call.cell](w, inputs[t], seen, *state)
+        if call.zoneout:
+            new = [_zoneout(call, index, t, part, state[part], new[part]) for part in range(len(state))]
+        if live is not None:
+            new = [torch.where(live[t], after, before) for after, before in zip(new, state, strict=True)]
+        state = history[t] = new
+    parts = len(state) if call.flags & _schema.RETURN_STATES else 1
+    states = [torch.stack([step[part] for step in history]) for part in range(parts)]
+    return [state, states if live is None else [torch.where(live, part, 0) for part in states]]
+
+
+def _zoneout(call: Call, index: int, t: int, part: int, old: Tensor, new: Tensor) -> Tensor:
+    """`part` is 0 for h and 1 for c. The draws are those that csrc/core/sequence.h defines."""
+    if call.zoneout_seeds is None:
+        return call.zoneout * old + (1 - call.zoneout) * new
+    seed = call.zoneout_seeds[index]
+    rows = torch.arange(old.shape[0], device=old.device).unsqueeze(1)
+    units = torch.arange(old.shape[1], device=old.device)
+    key = _scramble((_scramble(seed + t) ^ (seed >> 32)) + 2 * rows + part)
+    draws = _scramble(units * 0x9E3779B9 + key) >> 8
+    return torch.where(draws < int(call.zoneout * 2**24), old, new)
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """Arithmetic modulo 2^32 in int64. The second factor is taken less 2^32, so that nothing overflows."""
+    x = x & 0xFFFFFFFF
+    x = ((x ^ (x >> 16)) * 0x7FEB352D) & 0xFFFFFFFF
+    x = ((x ^ (x >> 15)) * (0x846CA68B - 2**32)) & 0xFFFFFFFF
+    return x ^ (x >> 16)
+
+
+def _padded_stack(call: Call) -> list[Tensor]:
+    x, dtype, directions = call.input, call.input.dtype, call.directions()
+    real = torch.promote_types(dtype, torch.float32)
+    live = None
+    if call.lengths is not None:
+        live = (torch.arange(x.shape[0], device=x.device).unsqueeze(1) < call.lengths).unsqueeze(-1)
+        x = torch.where(live, x, 0)  # padding may hold NaN
+    given = [(call.h0, call.output_size()), (call.c0, call.hidden_size())]
+    given = given if call.cell == _schema.LSTM else given[:1]
+
+    finals, histories = [], []
+    for index, weights in enumerate(call.named_weights()):
+        w = {name: weight.to(real) for name, weight in weights.items()}
+        state = [
+            torch.zeros(x.shape[1], size, dtype=real, device=x.device)
+            if part is None
+            else part[index].to(real)
+            for part, size in given
+        ]
+        final, history = _scan(call, w, x.to(real), state, index, live)
+        finals.append(final)
+        histories.append(history)
+        if index % directions == directions - 1:
+            x = torch.cat([states[0] for states in histories[-directions:]], -1).to(dtype)
+
+    results = [x, *(torch.stack(parts) for parts in zip(*finals, strict=True))]
+    if call.flags & _schema.RETURN_STATES:
+        results += [torch.stack(parts, 1) for parts in zip(*histories, strict=True)]
+    return [result.to(dtype) for result in results]
+
+
+def _stack(call: Call) -> list[Tensor]:
+    """What the forward op returns for a valid call."""
+    if _modes.autocast_dtype(call.input) is not None:
+        with torch.autocast(call.input.device.type, enabled=False):
+            return _stack(call)
+    if call.flags & _schema.SINGLE_STEP:
+        return [state[0] for state in _padded_stack(call.as_sequence())[1:]]
+    if call.batch_sizes is None:
+        return _padded_stack(call)
+    live = torch.arange(int(call.batch_sizes[0]), device="cpu") < call.batch_sizes.unsqueeze(1)  # (T, B)
+    token_at = (live.flatten().cumsum(0) - 1).view_as(live).to(call.input.device)
+    place_of = live.flatten().nonzero().squeeze(1).to(call.input.device)
+    padded = call._replace(input=call.input[token_at], lengths=live.sum(0).to(call.input.device))
+    output, *state = _padded_stack(padded)
+    return [output.flatten(0, 1)[place_of], *state]
+
+
+def _run_stack(*arguments: Any) -> Sequence[Tensor]:
+    call = _checks.settle_dtypes(Call(*arguments))
+    if not _modes.is_jit_tracing():
+        _checks.check_call(call)
+    return _stack(call)
