@@ -3,7 +3,7 @@
 namespace fused_rnn::cpu {
 namespace {
 
-constexpr int64_t kPackedDepthBlock = 512;
+constexpr int64_t kPackedDepthBlock = 1024;
 // Few rows at a time, so that a matrix read as it lies is read nearly in order.
 constexpr int64_t kLyingDepthBlock = 32;
 
@@ -14,9 +14,9 @@ int64_t word_bytes(const MatrixKernels& kernels) { return size_of(kernels.operan
 Matrix::Matrix(Arena& arena, const MatrixKernels& kernels, Layout layout, Shape largest, DType dtype,
                bool packed)
     : kernels_(&kernels), layout_(layout), shape_(largest), packed_(packed) {
-  const bool across = layout == Layout::across_depth;
+  const bool across = layout != Layout::along_depth;
   if (across && (dtype != kernels.operand || kernels.per_word > 1)) packed_ = true;
-  if (!packed_ && !across) return;
+  if (!packed_ && layout != Layout::across_depth) return;
   const int64_t columns = packed_ ? round_up(largest.columns, kernels.lanes) : kernels.panel_columns;
   storage_ = arena.allocate(ceil_div(largest.depth, kernels.per_word) * columns * word_bytes(kernels));
 }
@@ -44,10 +44,12 @@ void Matrix::prepare() {
                tail_stride, kPackedDepthBlock};
     return;
   }
+  const bool cached = layout_ == Layout::cached_across_depth;
   const Block last = source_.from_unit(whole);
-  panels_ = {source_.data, width * word,       source_.row_stride,
-             last.data,    source_.row_stride, columns > 4 * width ? kLyingDepthBlock : kPackedDepthBlock};
-  if (tail % kernels.lanes != 0) {  // whole vectors would run past the matrix's end
+  panels_ = {source_.data,       width * word,
+             source_.row_stride, last.data,
+             source_.row_stride, columns > 4 * width && !cached ? kLyingDepthBlock : kPackedDepthBlock};
+  if (!cached && tail % kernels.lanes != 0) {  // whole vectors would run past the matrix's end
     kernels.pack(storage_, last, depth, tail, width);
     panels_.tail = storage_, panels_.tail_depth_stride = tail_stride;
   }

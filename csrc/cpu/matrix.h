@@ -9,8 +9,9 @@ namespace fused_rnn::cpu {
 class Matrix {
  public:
   enum class Layout {
-    across_depth,  // the source is (depth, columns)
-    along_depth,   // the source is (columns, depth), its rows in `gates` runs
+    across_depth,         // the source is (depth, columns)
+    cached_across_depth,  // the same, in a buffer that is in the cache and readable in whole vectors
+    along_depth,          // the source is (columns, depth), its rows in `gates` runs
   };
   struct Shape {
     int64_t depth, columns, gates = 1;

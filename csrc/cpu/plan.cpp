@@ -11,7 +11,7 @@ namespace fused_rnn::cpu {
 namespace {
 
 // Costs in cycles and bandwidths in bytes per cycle and core, measured on Zen 5. Only their ratios matter.
-constexpr double kStartThreads = 5000, kBarrier = 700, kSharedLine = 6, kActivation = 10, kStep = 150;
+constexpr double kStartThreads = 5000, kBarrier = 1500, kSharedLine = 6, kActivation = 10, kStep = 150;
 constexpr double kL1Bandwidth = 110, kL2Bandwidth = 52, kL3Bandwidth = 26;
 constexpr int64_t kMostBlockRows = 96;
 

@@ -38,7 +38,7 @@ struct VectorActivation {
   using Constants = ExpConstants<Real>;
 
   static FUSED_INLINE V sigmoid(V x) {
-    const Exponential e(clamp(-x, Constants::to_zero, Constants::to_infinity));
+    const Exponential e(-clamp(x, -Constants::to_infinity, -Constants::to_zero));
     return 1 / (e.power * (e.r * e.slope + 1) + 1);
   }
 
@@ -60,7 +60,11 @@ struct VectorActivation {
       constexpr Real rounder = Real(3ull << (Constants::mantissa_bits - 1)) + Constants::exponent_bias;
       const V rounded = x * Real(1.4426950408889634) + rounder, n = rounded - rounder;
       power = V(Bits(rounded) << Constants::mantissa_bits);
-      r = x - n * Constants::ln2_high - n * Constants::ln2_low;
+      if constexpr (kFusedMultiplyAdd && kSame<Real, float>) {
+        r = x - n * (Constants::ln2_high + Constants::ln2_low);
+      } else {
+        r = x - n * Constants::ln2_high - n * Constants::ln2_low;
+      }
       slope = splat(Constants::series[0]);
       FUSED_UNROLL
       for (unsigned i = 1; i < sizeof Constants::series / sizeof(Real); ++i) {

@@ -14,8 +14,6 @@ struct Tile {
   int64_t c_stride, a_stride, b_stride, addend_stride;
   int64_t depth;  // in words
   int last_lanes;
-  const char* ahead;  // prefetched, one address for each word of depth
-  int64_t ahead_stride;
 };
 
 template <class Operands, int Rows, int Vectors, bool Transposed>
@@ -26,8 +24,8 @@ void multiply_tile(const Tile& tile) {
   constexpr int chains = Rows * Vectors < 3 ? 4 : Rows * Vectors < 6 ? 2 : 1;
   V sums[chains][Rows][Vectors] = {};
 
-  const char *a = tile.a, *b = tile.b, *ahead = tile.ahead;
-  const int64_t a_stride = tile.a_stride, b_stride = tile.b_stride, ahead_stride = tile.ahead_stride;
+  const char *a = tile.a, *b = tile.b;
+  const int64_t a_stride = tile.a_stride, b_stride = tile.b_stride;
   const auto add_word = [&](V(&sum)[Rows][Vectors]) FUSED_LAMBDA {
     V right[Vectors];
     FUSED_UNROLL
@@ -38,10 +36,9 @@ void multiply_tile(const Tile& tile) {
       FUSED_UNROLL
       for (int v = 0; v < Vectors; ++v) sum[r][v] = Operands::multiply_add(sum[r][v], left, right[v]);
     }
-    if constexpr (2 * Rows > kTileRows) __builtin_prefetch(ahead, 0, 2);
+
     a += Transposed ? a_stride : sizeof(Real);
     b += b_stride;
-    ahead += ahead_stride;
   };
   int64_t left = tile.depth;
   for (; left >= chains; left -= chains) {
@@ -87,6 +84,15 @@ struct TileTable {
   }
 };
 
+// A weight's gradient is read once in a long while, so it is far away.
+FUSED_INLINE void prefetch_tile(const Tile& tile, int64_t rows, int64_t vectors) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t byte = 0; byte < vectors * kVectorBytes; byte += 64) {
+      __builtin_prefetch(tile.c + row * tile.c_stride + byte, 1);
+    }
+  }
+}
+
 template <class Operands>
 void multiply(const Product& product, const Panels& b) {
   using Real = typename Operands::Real;
@@ -115,8 +121,7 @@ void multiply(const Product& product, const Panels& b) {
     const bool accumulate = product.accumulate || block > 0;
     tile.depth = lesser(depth_block, depth - k);
     tile.addend_stride = accumulate ? tile.c_stride : 0;
-    // While the row tiles pass over one panel, they fetch the next between them.
-    tile.ahead_stride = row_tiles == 1 || transposed ? 0 : lesser(64, width * word / row_tiles + 1);
+
     for (int64_t first = 0; first < panels; first += group) {
       for (int64_t row_tile = 0, row = 0; row_tile < row_tiles; ++row_tile) {
         const int64_t height = low_height + (row_tile < tall_tiles);
@@ -129,8 +134,8 @@ void multiply(const Product& product, const Panels& b) {
           tile.b = (used == width ? b.data + panel * b.panel_stride : b.tail) + k * tile.b_stride;
           tile.c = product.c.at(row) + column * word;
           tile.addend = accumulate ? tile.c : product.bias ? product.bias + column * word : nullptr;
-          tile.ahead = tile.b + (product.backwards ? -b.panel_stride : b.panel_stride) +
-                       row_tile * tile.depth * tile.ahead_stride;
+          if (transposed && accumulate) prefetch_tile(tile, height, vectors);
+
           table.kernels[transposed][height - 1][vectors - 1](tile);
         }
         row += height;
