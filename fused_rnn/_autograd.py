@@ -5,18 +5,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
-from . import _modes, _native, _schema, reference  # noqa: F401  (importing _native defines the ops)
+from . import _modes, _native, _schema, reference
+from ._modes import has_function_mode
 from ._schema import Call
 
 forward_op = torch.ops.fused_rnn.forward.default
 backward_op = torch.ops.fused_rnn.backward.default
+_forward_directly = _native._C.forward_directly
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
 
 def run_kernels(*arguments: Any) -> list[Tensor]:
-    """The bare forward op. It steps over the op's autograd kernel, which is Python and so is slow."""
+    """The forward op below autograd, whose kernel is Python and so is slow."""
+    # The dispatcher costs more than a small step, so it is skipped where nothing is watching it.
+    if len(arguments) == 6 and not (
+        has_function_mode() or _count_dispatch_modes() or profiler._is_profiler_enabled
+    ):
+        results = _forward_directly(*arguments)
+        if results is not None:
+            return results
     with _below_autograd():
         return forward_op(*arguments)
 

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 
 _functorch_active = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing
+has_function_mode = torch._C._is_torch_function_mode_enabled
 any_autocast = torch._C._is_any_autocast_enabled
 
 

@@ -11,8 +11,8 @@ try:
     import fused_rnn._C as _C
 except ModuleNotFoundError as error:
     raise ImportError(
-        f"fused_rnn's kernels are not built in {os.path.dirname(__file__)}. If this is a checkout, install it "
-        "with `pip install -e .`, or run Python from another folder so that the installed package is found."
+        f"fused_rnn's kernels are not built in {os.path.dirname(__file__)}. In a checkout, install with "
+        "`pip install -e .`, or run Python from another folder so that the installed package is found."
     ) from error
 
 DTYPES = {getattr(torch, name): dtype for name, dtype in _C.DType.__members__.items()}

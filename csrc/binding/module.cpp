@@ -2,14 +2,12 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "binding/stack.h"
+#include "binding/stream.h"
 #include "cpu/machine_limits.h"
 #include "cpu/plan.h"
 #include "cpu/record.h"
 #include "cpu/team.h"
 #include "cuda/record.h"
-
-namespace py = pybind11;
 
 namespace fused_rnn::binding {
 namespace {
@@ -63,6 +61,14 @@ PYBIND11_MODULE(_C, module) {
       .value("bfloat16", DType::bfloat16)
       .value("float16", DType::float16);
   py::class_<Spec>(module, "Spec").def(py::init(&make_spec));
+  py::class_<Stream>(module, "Stream")
+      .def(py::init<py::tuple, int64_t, int64_t, double, py::object, py::object>())
+      .def("call", &Stream::call);
+  static PyMethodDef direct[] = {
+      {"forward_directly", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(forward_directly)),
+       METH_FASTCALL},
+      {}};
+  if (PyModule_AddFunctions(module.ptr(), direct) != 0) throw py::error_already_set();
   module.def("saved_bytes", saved_bytes);
   module.def("plan", plan);
   module.def("instruction_sets", instruction_set_names);

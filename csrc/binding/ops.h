@@ -40,8 +40,8 @@ class Call {
   Array add_result(std::span<const int64_t> shape, Element element) {
     return add_to(results, shape, element);
   }
-  void* temporary_output() {
-    return add_to(temporaries_, stack.shape_of(kOutput), arguments.input.element).data;
+  Array add_temporary(std::span<const int64_t> shape, Element element) {
+    return add_to(temporaries_, shape, element);
   }
 
  private:
@@ -76,20 +76,11 @@ std::vector<Tensor> forward(Tensor input, std::vector<Tensor> weights, int64_t c
                             OptionalTensor zoneout_seeds, double zoneout) {
   Call<Backend> call(input, weights, cell, flags, h0, c0, batch_sizes, lengths, reset, dropout_mask,
                      zoneout_seeds, zoneout);
-  const Stack& stack = call.stack;
-  Results results;
-  for (int result = 0; result < kResultCount; ++result) {
-    if (!stack.returns(Result(result))) continue;
-    results.arrays[result] = call.add_result(stack.shape_of(Result(result)), call.arguments.input.element);
-  }
-  void* saved = nullptr;
-  if (stack.has(kSave))
-    saved = call.add_result(Shape{stack.saved_bytes(call.record_bytes)}, Element::other).data;
-  if (!stack.empty()) {
-    void* spare = stack.layers() > 1 && !saved ? call.temporary_output() : nullptr;
-    forward_layers(stack, call.arguments, results, saved, call.record_bytes, spare,
-                   [&](const Layer& layer) { call.backend.forward(layer); });
-  }
+  const Buffers buffers =
+      call.stack.allocate(call.record_bytes, [&](const Shape& shape, Element element, bool is_result) {
+        return is_result ? call.add_result(shape, element) : call.add_temporary(shape, element);
+      });
+  call.stack.forward(buffers, call.record_bytes, [&](const Layer& layer) { call.backend.forward(layer); });
   return std::move(call.results);
 }
 
@@ -154,7 +145,8 @@ std::vector<Tensor> backward(Tensor input, std::vector<Tensor> weights, int64_t 
     LayerGradients gradients;
     if (index == 0) gradients.input = stack.over_time(wanted[kNeedsInput]);
     if (index > lowest) {
-      if (!between[index % 2]) between[index % 2] = call.temporary_output();
+      if (!between[index % 2])
+        between[index % 2] = call.add_temporary(stack.shape_of(kOutput), call.arguments.input.element).data;
       gradients.input = stack.as_output(between[index % 2]);
     }
     for (int direction = 0; direction < stack.spec().directions; ++direction) {

@@ -93,8 +93,8 @@ void Stack::check_weights() {
     for_weights(index, [&](int direction, int which, int64_t position) {
       const WeightShape shape = weight_shape(spec, traits_, which);
       expect(weights[position], WeightName{which, direction, has(kSingleStep) ? -1 : index},
-             shape.is_matrix ? Shape{shape.rows, shape.columns} : Shape{shape.columns}, input.element,
-             input.device);
+             shape.is_matrix ? Shape{shape.rows, shape.columns} : Shape{shape.columns},
+             arguments_.narrow_weights ? Element::bfloat16 : input.element, input.device);
     });
   }
 }

@@ -14,12 +14,19 @@ struct Arguments {
   int64_t cell, flags;
   Array h0, c0, batch_sizes, lengths, reset, dropout_mask, zoneout_seeds;
   double zoneout = 0;
+  bool narrow_weights = false;  // bfloat16 beside a float32 input, in a Stream
 };
 
 // The forward op's results, or their gradients.
 enum Result : int { kOutput, kFinalH, kFinalC, kStatesH, kStatesC, kResultCount };
 struct Results {
   Array arrays[kResultCount];
+};
+
+// Where the forward pass writes. Without `saved`, the layers write to the output and to `spare` in turn.
+struct Buffers {
+  Results results;
+  void *saved = nullptr, *spare = nullptr;
 };
 
 // The first layer's Spec. Throws for an unknown cell, or for flags that it cannot have.
@@ -45,6 +52,7 @@ class Stack {
   bool has(Flag flag) const { return arguments_.flags & flag; }
   bool empty() const { return sequence_.batch == 0; }
   int64_t layers() const { return layers_; }
+  int64_t tokens() const { return sequence_.tokens; }
   const Spec& spec() const { return spec_; }
   int64_t weights_per_layer() const { return arguments_.weights.size() / layers_; }
 
@@ -52,6 +60,13 @@ class Stack {
   Shape shape_of(Result result) const;
   void expect_result(const Array& array, const char* name, Result result) const;
   int64_t saved_bytes(int64_t record_bytes) const;
+
+  // allocate(shape, element, is_result) returns a contiguous Array. Results come in the op's order.
+  template <class Allocate>
+  Buffers allocate(int64_t record_bytes, Allocate allocate) const;
+  // Calls run(layer) for each layer in turn.
+  template <class Run>
+  void forward(const Buffers& buffers, int64_t record_bytes, Run run) const;
 
   // A contiguous buffer shaped like the output.
   View as_output(void* data) const;
@@ -102,20 +117,35 @@ class Stack {
   Sequence sequence_;
 };
 
-// Runs every layer. Without `saved`, the layers write to the output and to `spare` in turn.
+template <class Allocate>
+Buffers Stack::allocate(int64_t record_bytes, Allocate allocate) const {
+  const Element element = arguments_.input.element;
+  Buffers buffers;
+  for (int result = 0; result < kResultCount; ++result) {
+    if (returns(Result(result)))
+      buffers.results.arrays[result] = allocate(shape_of(Result(result)), element, true);
+  }
+  if (has(kSave)) {
+    buffers.saved = allocate(Shape{saved_bytes(record_bytes)}, Element::other, true).data;
+  } else if (layers_ > 1) {
+    buffers.spare = allocate(shape_of(kOutput), element, false).data;
+  }
+  return buffers;
+}
+
 template <class Run>
-void forward_layers(const Stack& stack, const Arguments& arguments, const Results& results, void* saved,
-                    int64_t record_bytes, void* spare, Run run) {
-  View input = stack.over_time(arguments.input);
-  for (int64_t index = 0; index < stack.layers(); ++index) {
-    const int64_t above = stack.layers() - 1 - index;
-    const View output = above && saved ? stack.saved_output(index, saved, record_bytes)
-                                       : stack.as_output(above % 2 ? spare : results.arrays[kOutput].data);
-    Layer layer = stack.layer(index, input, saved, record_bytes);
-    for (int direction = 0; direction < layer.spec.directions; ++direction) {
-      stack.place_results(layer.directions[direction], index, direction, output, results);
+void Stack::forward(const Buffers& buffers, int64_t record_bytes, Run run) const {
+  View input = over_time(arguments_.input);
+  for (int64_t index = 0; index < layers_ && !empty(); ++index) {
+    const int64_t above = layers_ - 1 - index;
+    const View output = above && buffers.saved
+                            ? saved_output(index, buffers.saved, record_bytes)
+                            : as_output(above % 2 ? buffers.spare : buffers.results.arrays[kOutput].data);
+    Layer current = layer(index, input, buffers.saved, record_bytes);
+    for (int direction = 0; direction < spec_.directions; ++direction) {
+      place_results(current.directions[direction], index, direction, output, buffers.results);
     }
-    run(layer);
+    run(current);
     input = output;
   }
 }

@@ -89,10 +89,10 @@ class Planner {
     const auto overlapped = [&](double busy) {
       return std::max(busy, reading) + 0.2 * std::min(busy, reading);
     };
-    const double packing = workload_.packed_once ? 0 : bytes / 32 + 2 * reread_cycles(bytes);
+    const double packing = workload_.prepared_layers ? 0 : bytes / 32 + 2 * reread_cycles(bytes);
     const double packed = overlapped(arithmetic) + packing;
     const double lying = overlapped(1.15 * arithmetic + tokens * columns);  // a sum across lanes for each
-    pack = forced_.packed.value_or(packed < lying);
+    pack = forced_.packed.value_or(packed < lying && !workload_.narrow_weights);
     return pack ? packed : lying;
   }
 

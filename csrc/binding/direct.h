@@ -1,0 +1,28 @@
+// The forward op on plain CPU tensors, called straight from Python.
+#pragma once
+
+#include "binding/python_array.h"
+#include "binding/stack.h"
+
+namespace fused_rnn::binding {
+
+// forward(input, weights, cell, flags, h0, c0) returns what the op does, or None where it must be the op.
+// Not wrapped by pybind11, whose argument parsing would add a tenth to a small step.
+PyObject* forward_directly(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
+
+// Appends the weights. False if one is not a plain, contiguous tensor.
+bool read_weights(py::handle sequence, std::vector<Array>& weights);
+
+// Lets other Python threads run during a call that is long enough to be worth the switch.
+class ReleaseGilIfLong {
+ public:
+  ReleaseGilIfLong(const Spec& spec, int64_t layers, int64_t tokens) {
+    const double products = double(tokens) * layers * spec.hidden_size * (spec.input_size + spec.output_size);
+    if (products > 1e5) release_.emplace();
+  }
+
+ private:
+  std::optional<py::gil_scoped_release> release_;
+};
+
+}  // namespace fused_rnn::binding

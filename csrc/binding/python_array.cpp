@@ -1,0 +1,119 @@
+#include "binding/python_array.h"
+
+#include <pybind11/numpy.h>
+#include <torch/csrc/stable/ops.h>
+
+// DLPack is a stable C interface of its own, though torch's copy of the header refuses this macro.
+#undef TORCH_TARGET_VERSION
+#include <ATen/dlpack.h>
+
+#include "cpu/arena.h"
+
+namespace fused_rnn::binding {
+namespace {
+
+// Looked up once, and never released.
+struct Torch {
+  py::handle tensor_type, parameter_type, is_neg, empty, dtype_keyword, dtypes[4], byte;
+  const DLPackExchangeAPI* exchange;
+
+  Torch() {
+    const py::module_ torch = py::module_::import("torch");
+    const auto keep = [](py::object object) { return object.release(); };
+    tensor_type = keep(torch.attr("Tensor"));
+    parameter_type = keep(torch.attr("nn").attr("Parameter"));
+    is_neg = keep(tensor_type.attr("is_neg"));
+    empty = keep(torch.attr("_C").attr("_VariableFunctions").attr("empty"));
+    dtype_keyword = keep(py::make_tuple(py::reinterpret_steal<py::str>(PyUnicode_InternFromString("dtype"))));
+    const char* names[] = {"float32", "float64", "bfloat16", "float16"};
+    for (int i = 0; i < 4; ++i) dtypes[i] = keep(torch.attr(names[i]));
+    byte = keep(torch.attr("uint8"));
+    exchange = py::capsule(tensor_type.attr("__dlpack_c_exchange_api__")).get_pointer<DLPackExchangeAPI>();
+  }
+};
+
+const Torch& torch_objects() {
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Torch> storage;
+  return storage.call_once_and_store_result([] { return Torch(); }).get_stored();
+}
+
+Element element_of(DLDataType type) {
+  if (type.code == kDLBfloat) return Element::bfloat16;
+  if (type.code != kDLFloat) return Element::other;
+  return type.bits == 32 ? Element::float32 : type.bits == 64 ? Element::float64 : Element::float16;
+}
+
+Array describe(py::handle tensor) {
+  DLTensor view;
+  if (torch_objects().exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return {};
+  }
+  if (view.device.device_type != kDLCPU || !view.data) return {};
+  return {.present = true,
+          .data = static_cast<char*>(view.data) + view.byte_offset,
+          .element = element_of(view.dtype),
+          .sizes = {view.shape, size_t(view.ndim)},
+          .strides = view.strides};
+}
+
+py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+}  // namespace
+
+Array plain_tensor(py::handle object) {
+  const Torch& torch = torch_objects();
+  const py::handle type = py::type::handle_of(object);
+  if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return {};
+  // Such as z.conj().imag, whose memory holds the values' negatives.
+  if (checked(PyObject_CallOneArg(torch.is_neg.ptr(), object.ptr())).ptr() == Py_True) return {};
+  return describe(object);
+}
+
+py::object new_tensor(std::span<const int64_t> shape, Element element, Array& array) {
+  const Torch& torch = torch_objects();
+  py::tuple sizes(shape.size());
+  int64_t bytes = element == Element::other ? 1 : size_of(DType(element));
+  for (size_t axis = 0; axis < shape.size(); ++axis) sizes[axis] = py::int_(shape[axis]);
+  PyObject* arguments[] = {sizes.ptr(),
+                           (element == Element::other ? torch.byte : torch.dtypes[int(element)]).ptr()};
+  py::object tensor =
+      checked(PyObject_Vectorcall(torch.empty.ptr(), arguments, 1, torch.dtype_keyword.ptr()));
+  array = describe(tensor);
+  if (!array) fail("torch.empty gave no plain CPU tensor");
+  for (const int64_t size : shape) bytes *= size;
+  cpu::prefer_huge_pages(array.data, bytes);
+  return tensor;
+}
+
+Array plain_ndarray(py::handle object, int64_t (&strides)[3]) {
+  const bool is_float = py::isinstance<py::array_t<float>>(object);
+  if (!is_float && !py::isinstance<py::array_t<double>>(object)) return {};
+  const auto array = py::reinterpret_borrow<py::array>(object);
+  const int64_t size = is_float ? 4 : 8;
+  if (array.ndim() > 3) return {};
+  for (int axis = 0; axis < array.ndim(); ++axis) {
+    if (array.strides(axis) % size != 0) return {};
+    strides[axis] = array.strides(axis) / size;
+  }
+  static_assert(sizeof(py::ssize_t) == sizeof(int64_t));
+  return {.present = true,
+          .data = const_cast<void*>(array.data()),
+          .element = is_float ? Element::float32 : Element::float64,
+          .sizes = {reinterpret_cast<const int64_t*>(array.shape()), size_t(array.ndim())},
+          .strides = strides};
+}
+
+py::object new_ndarray(std::span<const int64_t> shape, Element element, Array& array) {
+  const py::dtype dtype = element == Element::float32 ? py::dtype::of<float>() : py::dtype::of<double>();
+  py::array result(dtype, py::array::ShapeContainer(shape.begin(), shape.end()));
+  array = {.present = true, .data = result.mutable_data(), .element = element};
+  return result;
+}
+
+int pool_size() { return torch::stable::get_num_threads(); }
+
+}  // namespace fused_rnn::binding

@@ -1,0 +1,82 @@
+#include "binding/stream.h"
+
+namespace fused_rnn::binding {
+
+Stream::Stream(const py::tuple& weights, int64_t cell, int64_t flags, double zoneout, const py::object& h,
+               const py::object& c)
+    : tensors_(py::make_tuple(weights, h, c)) {
+  const Array state = plain_tensor(h);
+  if (!read_weights(weights, weights_) || weights_.empty() || weights_[0].dim() != 2 || state.dim() != 3) {
+    fail("a Stream needs plain CPU tensors");
+  }
+  if (flags & ~(kBias | kProjection | kPeepholes | kLayerNorm)) fail("a Stream cannot have flags ", flags);
+  batch_ = state.sizes[1];
+  const int64_t sizes[] = {1, batch_, weights_[0].sizes[1]}, strides[] = {0, 0, 1};
+  arguments_ = {
+      .input = {true, state.data, state.element, kHost, sizes, strides},  // each call gives its own
+      .weights = weights_,
+      .cell = cell,
+      .flags = flags,
+      .h0 = state,
+      .c0 = plain_tensor(c),
+      .zoneout = zoneout,
+      .narrow_weights = state.element == Element::float32 && weights_[0].element == Element::bfloat16};
+  const Stack stack(arguments_);
+  spec_ = stack.spec();
+  const int64_t frame_bytes = batch_ * spec_.output_size * size_of(spec_.dtype);
+  stack.forward(buffers_for(arena_.allocate(frame_bytes), arena_.allocate(frame_bytes)), 0,
+                [&](const Layer& layer) { frames_.layers.push_back(layer); });
+  arguments_.input = {};
+}
+
+Buffers Stream::buffers_for(void* output, void* spare) const {
+  Buffers buffers{.spare = spare};
+  buffers.results.arrays[kOutput].data = output;
+  buffers.results.arrays[kFinalH] = arguments_.h0;
+  buffers.results.arrays[kFinalC] = arguments_.c0;
+  return buffers;
+}
+
+py::object Stream::call(py::handle given) {
+  int64_t strides[3];
+  Array input = plain_tensor(given);
+  const bool is_tensor = bool(input);
+  if (!is_tensor) input = plain_ndarray(given, strides);
+  const int64_t dim = input.dim();
+  if (dim < 2 || dim > 3 || input.element != Element(spec_.dtype) || input.sizes[dim - 2] != batch_ ||
+      input.sizes[dim - 1] != spec_.input_size || input.empty()) {
+    return py::none();
+  }
+  const int64_t steps = dim == 3 ? input.sizes[0] : 1;
+  const Shape shape = dim == 3 ? Shape{steps, batch_, spec_.output_size} : Shape{batch_, spec_.output_size};
+  Array output;
+  py::object result = (is_tensor ? new_tensor : new_ndarray)(shape, input.element, output);
+
+  if (running_) fail("this Stream is running in another thread; give each thread its own");
+  running_ = true;
+  const std::unique_ptr<bool, void (*)(bool*)> stop(&running_, [](bool* flag) { *flag = false; });
+  const int threads = pool_size();
+  {
+    const ReleaseGilIfLong release(spec_, frames_.layers.size(), steps * batch_);
+    steps == 1 ? run_frame(input, output.data, threads) : run_chunk(input, output.data, threads);
+  }
+  return result;
+}
+
+void Stream::run_frame(const Array& frame, void* output, int threads) {
+  frames_.layers.front().input = frame.rows();
+  frames_.layers.back().directions[0].output.data = output;
+  frames_.run(threads);
+}
+
+void Stream::run_chunk(const Array& chunk, void* output, int threads) const {
+  Arguments arguments = arguments_;
+  arguments.input = chunk;
+  const Stack stack(arguments);
+  cpu::Arena arena;
+  void* spare = stack.layers() > 1 ? arena.allocate(stack.tokens() * spec_.output_size * size_of(spec_.dtype))
+                                   : nullptr;
+  stack.forward(buffers_for(output, spare), 0, [&](const Layer& layer) { cpu::forward(layer, threads); });
+}
+
+}  // namespace fused_rnn::binding

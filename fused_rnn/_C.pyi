@@ -1,0 +1,40 @@
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+compiler: str
+has_openmp: bool
+
+class DType:
+    __members__: ClassVar[dict[str, DType]]
+
+class Spec:
+    def __init__(
+        self, cell: int, flags: int, dtype: DType, input_size: int, hidden_size: int, output_size: int, /
+    ) -> None: ...
+
+class Stream:
+    def __init__(
+        self,
+        weights: tuple[Tensor, ...],
+        cell: int,
+        flags: int,
+        zoneout: float,
+        h: Tensor,
+        c: Tensor | None,
+        /,
+    ) -> None: ...
+    def call(self, frame: Any, /) -> Any: ...
+
+def forward_directly(
+    input: Tensor, weights: Sequence[Tensor], cell: int, flags: int, h0: Tensor | None, c0: Tensor | None, /
+) -> list[Tensor] | None: ...
+def saved_bytes(spec: Spec, flags: int, layers: int, is_cuda: bool, /) -> tuple[int, int]: ...
+def plan(
+    spec: Spec, steps: int, batch: int, tokens: int, training: bool, threads: int, /
+) -> dict[str, Any]: ...
+def instruction_sets() -> list[str]: ...
+def set_overrides(instruction_set: int, /, *fields: int | None) -> None: ...
+def peak_flops(dtype: DType, threads: int, /) -> float: ...
+def read_bandwidth(size: int, threads: int, /) -> float: ...

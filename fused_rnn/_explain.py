@@ -1,0 +1,82 @@
+"""explain: the plan that a call gets, in words."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from . import _checks, _modes, _schema
+from ._autograd import needs_gradient
+from ._native import _C, DTYPES
+from ._schema import Call
+from ._snapshot import describe
+
+
+def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
+    """The kernel plan that `layer(input)` gets here and now, and why. Nothing is run."""
+    call = _checks.settle_dtypes(_with_input(describe(layer), input, getattr(layer, "batch_first", False)))
+    _checks.check_call(call)
+    if call.batch_sizes is not None:
+        steps, batch, tokens = len(call.batch_sizes), int(call.batch_sizes[0]), len(call.input)
+    else:
+        steps, batch = (1, *call.input.shape)[-3:-1]
+        tokens = steps * batch
+    training = torch.is_grad_enabled() and needs_gradient(call.input, call.weights, None, None)
+    dtype, device = str(call.input.dtype).removeprefix("torch."), call.input.device
+    lines = [
+        f"{layer} on {device}, {dtype}, {'training' if training else 'inference'}: "
+        f"{steps} steps, batch {batch}, {tokens} tokens"
+    ]
+    if _modes.is_transformed():
+        return f"{lines[0]}\nUnfused: torch.func and forward-mode AD run the reference."
+    if batch == 0 or device.type == "meta":
+        return f"{lines[0]}\nNo kernel runs: there is nothing to compute."
+
+    for index in range(min(call.layers(), 2)):  # the layers above the first are all alike
+        sizes = call.layer(index, call.input).weights[0].shape[1], call.hidden_size(), call.output_size()
+        spec = _C.Spec(call.cell, call.flags, DTYPES[call.input.dtype], *sizes)
+        many = index == 1 and call.layers() > 2
+        lines.append(f"Layers 1 to {call.layers() - 1}:" if many else f"Layer {index}:")
+        lines += [f"  {line}" for line in _cpu_plan(spec, steps, batch, tokens, training)]
+    return "\n".join(lines)
+
+
+def _with_input(call: Call, input: Tensor | PackedSequence, batch_first: bool) -> Call:
+    if isinstance(input, PackedSequence):
+        return call._replace(input=input.data, batch_sizes=input.batch_sizes)
+    if input.dim() == call.input.dim() - 1:
+        return call._replace(input=input.unsqueeze(-2))
+    is_transposed = batch_first and input.dim() == 3 and not call.flags & _schema.SINGLE_STEP
+    return call._replace(input=input.transpose(0, 1) if is_transposed else input)
+
+
+def _cpu_plan(spec: Any, steps: int, batch: int, tokens: int, training: bool) -> list[str]:
+    allowed = torch.get_num_threads()
+    plan = _C.plan(spec, steps, batch, tokens, training, allowed)
+    splits = {
+        "direction_teams": "by direction, which needs no waiting",
+        "row_teams": "by batch row, which needs no waiting",
+        "unit_slices": "by hidden unit, so that each thread reads only its part of the weights",
+    }
+    threads = plan["direction_teams"] * plan["row_teams"] * plan["unit_slices"]
+    if threads > 1:
+        gain = _C.plan(spec, steps, batch, tokens, training, 1)["cycles"] / plan["cycles"]
+        how = "; ".join(f"{plan[key]} {reason}" for key, reason in splits.items() if plan[key] > 1)
+        why = f"{how} (an estimated {gain:.1f} times one thread's speed)"
+    elif not _C.has_openmp:
+        why = "this build has no OpenMP"
+    else:
+        why = "more would cost more than they save" if allowed > 1 else "torch.get_num_threads() is 1"
+    packing = {
+        True: "packed, which this many tokens repay",
+        False: "read in place, since packing would not pay",
+    }
+    return [
+        f"instruction set: {plan['instruction_set']}",
+        f"threads: {threads} of {allowed}: {why}",
+        f"input weights: {packing[plan['pack_input']]}",
+        f"recurrent weights: {packing[plan['pack_recurrent']]}",
+        f"rows at a time: {plan['block_rows']}",
+        f"steps to an input product: {min(plan['chunk_steps'], steps)}",
+    ]
