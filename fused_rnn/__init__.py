@@ -1,6 +1,6 @@
 """Fused LSTM, GRU and RNN kernels for PyTorch."""
 
-from . import _dispatch, functional, reference  # noqa: F401  (_dispatch registers the ops' Python kernels)
+from . import _cuda_backend, _dispatch, functional, reference  # noqa: F401  (the first two register kernels)
 from ._cells import GRUCell, LSTMCell, RNNCell
 from ._convert import convert, revert
 from ._explain import explain

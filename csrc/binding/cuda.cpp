@@ -1,0 +1,129 @@
+// fused_rnn._C_cuda: implements the ops on CUDA, with torch's stream, allocator and cuBLAS handle.
+#include <dlfcn.h>
+#include <torch/csrc/stable/accelerator.h>
+
+#include "binding/cuda_backend.h"
+#include "cuda/blas.h"
+#include "cuda/runtime.h"
+
+namespace fused_rnn::binding {
+namespace {
+
+// Found at run time, so that this file builds under a torch without CUDA.
+class TorchCuda {
+ public:
+  static const TorchCuda& get() {
+    static const TorchCuda found(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD));
+    return found;
+  }
+
+  void* stream(int device) const {
+    void* stream = nullptr;
+    if (get_stream_(device, &stream) != AOTI_TORCH_SUCCESS)
+      fail("torch gave no stream for CUDA device ", device);
+    return stream;
+  }
+
+  // Already set to the current stream, with a workspace that graph capture accepts.
+  void* blas_handle() const {
+    void* handle = nullptr;
+    if (get_blas_handle_(&handle) != AOTI_TORCH_SUCCESS)
+      fail("torch could not make a cuBLAS handle; is the GPU out of memory?");
+    return handle;
+  }
+
+  const cuda::Blas blas;
+
+ private:
+  explicit TorchCuda(void* library) : blas(loaded(library)) {
+    cuda::look_up(get_stream_, library, "aoti_torch_get_current_cuda_stream");
+    cuda::look_up(get_blas_handle_, library, "torch_get_current_cuda_blas_handle");
+  }
+
+  static void* loaded(void* library) {
+    if (!library) fail("the CUDA kernels need a CUDA build of torch");
+    return library;
+  }
+
+  AOTITorchError (*get_stream_)(int32_t device, void** stream);
+  AOTITorchError (*get_blas_handle_)(void** handle);
+};
+
+class TorchGpu final : public cuda::Device {
+ public:
+  explicit TorchGpu(const Tensor& input)
+      : index_(input.get_device_index()), guard_(index_), stream_(TorchCuda::get().stream(index_)) {
+    cuda::runtime::select_device(index_);
+    limits_ = &cuda::runtime::limits_of(index_);
+  }
+
+  const cuda::Limits& limits() const override { return *limits_; }
+
+  // Small buffers share a tensor, because each costs microseconds of host time.
+  void* allocate(int64_t bytes) override {
+    constexpr int64_t kSharedBytes = 256 << 10;
+    bytes = round_up(bytes, 256);
+    if (bytes > kSharedBytes / 2) return new_tensor(bytes);
+    if (bytes > spare_bytes_) {
+      spare_ = new_tensor(kSharedBytes);
+      spare_bytes_ = kSharedBytes;
+    }
+    spare_bytes_ -= bytes;
+    return spare_ + spare_bytes_;
+  }
+
+  // torch's allocator hands the memory only to later work on the same stream.
+  void release() override {
+    tensors_.clear();
+    spare_bytes_ = 0;
+  }
+
+  void fill(void* data, uint8_t byte, int64_t bytes) override {
+    cuda::runtime::fill(stream_, data, byte, bytes);
+  }
+
+  void multiply(const cuda::Gemm& gemm) override {
+    if (!blas_handle_) blas_handle_ = TorchCuda::get().blas_handle();
+    TorchCuda::get().blas.multiply(blas_handle_, gemm);
+  }
+
+ private:
+  void launch_entry(const void* entry, const cuda::Launch& shape, const void* params) override {
+    cuda::runtime::launch(index_, stream_, entry, shape, params);
+  }
+
+  char* new_tensor(int64_t bytes) {
+    return static_cast<char*>(
+        tensors_.emplace_back(binding::allocate(Shape{bytes}, Element::other, index_)).data_ptr());
+  }
+
+  const int index_;
+  const torch::stable::accelerator::DeviceGuard guard_;
+  void* const stream_;
+  const cuda::Limits* limits_;
+  void* blas_handle_ = nullptr;
+  std::vector<Tensor> tensors_;
+  char* spare_ = nullptr;
+  int64_t spare_bytes_ = 0;
+};
+
+cuda::Limits limits_of(int device) {
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  cuda::runtime::select_device(device);
+  return cuda::runtime::limits_of(device);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(fused_rnn, CUDA, library) {
+  library.impl("forward", TORCH_BOX(&forward<CudaBackend<TorchGpu>>));
+  library.impl("backward", TORCH_BOX(&backward<CudaBackend<TorchGpu>>));
+}
+
+PYBIND11_MODULE(_C_cuda, module) {
+  module.attr("build") = cuda::runtime::build_description();
+  module.def("find_symbols", [] { TorchCuda::get(); });
+  define_planner(module, limits_of);
+}
+
+}  // namespace fused_rnn::binding

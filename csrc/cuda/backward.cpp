@@ -1,0 +1,132 @@
+#include "cuda/backward.h"
+
+#include <optional>
+
+#include "cuda/forward.h"
+#include "cuda/gradients.h"
+
+namespace fused_rnn::cuda {
+namespace {
+
+// Walks time backwards, and leaves each chunk's gate adjoints for Gradients.
+class BackwardLoop : public TimeLoop<BackwardParams> {
+ public:
+  BackwardLoop(Job& work, const LayerGradients& gradients) : TimeLoop(work) {
+    for (int d = 0; d < spec.directions; ++d) {
+      const DirectionGradients& given = gradients.directions[d];
+      BackwardTrack& track = params.tracks[d];
+      track.d_output = in_layer_dtype(given.output, spec.output_size);
+      track.d_h_states = in_layer_dtype(given.h_states, spec.output_size);
+      track.d_c_states = in_layer_dtype(given.c_states, spec.hidden_size);
+      track.d_h0 = given.h0;
+      track.d_c0 = given.c0;
+      if (given.h0 || given.c0) reaches_initial_state_ = true;
+      job.copy_rows(given.h_n, h.batch(d), spec.output_size);
+      if (job.traits.has_c) job.copy_rows(given.c_n, c.batch(d), spec.hidden_size);
+      job.copy_rows({}, operand.batch(d), 0);
+    }
+    if (!is_stepwise()) return;
+    kernels_ = stepwise_backward_kernels(spec);
+    if (spec.layer_norm) allocate_scratch(2 * job.gate_width);
+    if (job.traits.link != Link::none) d_link_ = job.allocate_dense(job.real, job.batch, params.inner_stride);
+    point(&BackwardTrack::d_link, d_link_);
+  }
+
+  void run(Chunk chunk, const Records& records, const Adjoints& adjoints) {
+    std::copy_n(adjoints.row_sums_at, kWeightCount, params.row_sums_at);
+    params.row_sums_stride = int(adjoints.row_sums.stride);
+    point(&BackwardTrack::row_sums, adjoints.row_sums);
+    for (int d = 0; d < spec.directions; ++d) {
+      const Span span = job.span(chunk, d);
+      BackwardTrack& track = params.tracks[d];
+      track.records = records[d];
+      track.d_a = Job::token_rows(adjoints.a, d, span);
+      track.d_e = Job::token_rows(adjoints.e, d, span);
+      track.d_projected = Job::token_rows(adjoints.projected, d, span);
+    }
+    const int64_t last = chunk.first + chunk.steps - 1;
+    const bool finishes = chunk.first == 0 && reaches_initial_state_;
+    if (!is_stepwise()) return launch_tiles(last, chunk.steps + finishes);
+    for (int64_t step = last; step >= chunk.first; --step) run_step(step);
+    if (finishes) launch_rows(kernels_.initial_state, -1);
+  }
+
+ private:
+  // Autograd gives that dtype; only a direct call of the op can give another.
+  View in_layer_dtype(const View& gradient, int64_t width) {
+    if (!gradient || gradient.dtype == spec.dtype) return gradient;
+    const Span all = job.span({0, job.layer.sequence.steps}, 0);
+    const Matrix converted{job.device.allocate(all.tokens * width * size_of(spec.dtype)), spec.dtype, width};
+    job.copy_tokens(gradient, all, converted, width);
+    return job.sequence_view(converted);
+  }
+
+  void run_step(int64_t step) {
+    const int64_t hidden = spec.hidden_size, first_width = job.traits.first_gates * hidden;
+    if (spec.projection) {
+      launch_rows(kernels_.projection, step);
+      job.multiply_step(step, inner_operand, weight_hr, inner_product, hidden, spec.output_size);
+    }
+    if (job.traits.link == Link::product) {
+      launch_rows(kernels_.link, step);
+      job.multiply_step(step, operand.shifted(first_width), weight_hh.from_row(first_width), d_link_, hidden,
+                        hidden);
+    }
+    launch_rows(kernels_.cell, step);
+    if (step > 0 || reaches_initial_state_) {
+      job.multiply_step(step, operand, weight_hh, product, spec.output_size, first_width);
+    }
+  }
+
+  BackwardKernels kernels_;
+  Matrix d_link_;
+  bool reaches_initial_state_ = false;
+};
+
+// Makes a chunk's records again from the checkpoint that begins it.
+class Recomputer {
+ public:
+  explicit Recomputer(Job& job)
+      : job_(job),
+        loop_(job),
+        buffer_(job.allocate_dense(job.spec.dtype, job.chunk_tokens(loop_.plan),
+                                   job.record.bytes / size_of(job.spec.dtype))) {}
+
+  const Matrix& gate_buffer() const { return loop_.gate_buffer(); }
+
+  Records run(Chunk chunk) {
+    Records records;
+    for (int d = 0; d < job_.spec.directions; ++d) {
+      records[d] = Job::token_rows(buffer_, d, job_.span(chunk, d));
+      loop_.record_to(d, records[d]);
+      loop_.set_state(d, job_.checkpoint(d, chunk, false), job_.checkpoint(d, chunk, true));
+    }
+    loop_.run(chunk);
+    return records;
+  }
+
+ private:
+  Job& job_;
+  ForwardLoop loop_;
+  const Matrix buffer_;
+};
+
+}  // namespace
+
+void run_backward(Device& device, const Layer& layer, const LayerGradients& wanted, Schedules schedules) {
+  Job job(device, layer, schedules);
+  BackwardLoop loop(job, wanted);
+  std::optional<Recomputer> recomputer;
+  if (layer.saving == Saving::checkpoints) recomputer.emplace(job);
+  Gradients gradients(job, loop.plan, wanted, recomputer ? recomputer->gate_buffer() : Matrix{});
+  for (int64_t index = job.chunk_count(loop.plan) - 1; index >= 0; --index) {
+    const Chunk chunk = job.chunk(loop.plan, index);
+    const Records records =
+        recomputer ? recomputer->run(chunk) : Records{job.saved_records(0), job.saved_records(1)};
+    loop.run(chunk, records, gradients.adjoints());
+    gradients.add(chunk, records);
+  }
+  gradients.finish();
+}
+
+}  // namespace fused_rnn::cuda

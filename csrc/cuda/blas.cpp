@@ -1,0 +1,92 @@
+#include "cuda/blas.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+namespace fused_rnn::cuda {
+namespace {
+
+// From cublas_api.h and library_types.h, under the same names less the prefix.
+constexpr int kOpN = 0, kOpT = 1;
+constexpr int kR32F = 0, kR64F = 1, kR16F = 2, kR16BF = 14;
+constexpr int kCompute32F = 68, kCompute32FPedantic = 69, kCompute64F = 70, kCompute32FFastTf32 = 77;
+constexpr int kGemmDefault = -1;
+constexpr int kMathDisallowReducedPrecisionReduction = 16;
+
+int type_of(const Matrix& matrix) {
+  const DType dtype = matrix.dtype;
+  return dtype == DType::float32   ? kR32F
+         : dtype == DType::float64 ? kR64F
+         : dtype == DType::float16 ? kR16F
+                                   : kR16BF;
+}
+
+int op_of(const Matrix& matrix) { return matrix.is_transposed ? kOpT : kOpN; }
+
+std::string shape_of(const Gemm& gemm) {
+  return std::to_string(gemm.m) + " x " + std::to_string(gemm.k) + " x " + std::to_string(gemm.n);
+}
+
+}  // namespace
+
+void* require_symbol(void* library, const char* name) {
+  if (void* symbol = dlsym(library, name)) return symbol;
+  throw std::runtime_error(std::string("fused_rnn: this build of torch does not provide ") + name);
+}
+
+Blas::Blas(void* library) {
+  look_up(gemm_, library, "cublasGemmEx");
+  look_up(batched_gemm_, library, "cublasGemmStridedBatchedEx");
+  look_up(get_math_mode_, library, "cublasGetMathMode");
+  look_up(status_string_, library, "cublasGetStatusString");
+}
+
+// torch sets the handle's math mode from its flag for matmul, which does not govern recurrent layers. Where
+// that mode would lower a plain float32 product, the pedantic type overrules it.
+int Blas::compute_type(void* handle, const Gemm& gemm) const {
+  if (gemm.a.dtype == DType::float64) return kCompute64F;
+  if (gemm.a.dtype != DType::float32) return kCompute32F;
+  if (gemm.allow_tf32) return kCompute32FFastTf32;
+  int mode = 0;
+  check(get_math_mode_(handle, &mode), gemm);
+  return mode & ~kMathDisallowReducedPrecisionReduction ? kCompute32FPedantic : kCompute32F;
+}
+
+void Blas::check(int status, const Gemm& gemm) const {
+  if (status == 0) return;
+  throw std::runtime_error("fused_rnn: cuBLAS failed on a " + shape_of(gemm) +
+                           " product: " + status_string_(status));
+}
+
+// cuBLAS is column-major, so it is asked for the transpose: b's transpose times a's.
+void Blas::multiply(void* handle, const Gemm& gemm) const {
+  const auto& [a, b, c, m, n, k, batches, accumulate, allow_tf32] = gemm;
+  if (std::max({m, n, k, a.stride, b.stride, c.stride}) > std::numeric_limits<int>::max()) {
+    throw std::runtime_error("fused_rnn: a " + shape_of(gemm) + " product is too large for cuBLAS");
+  }
+  static constexpr float kFloats[] = {0, 1};
+  static constexpr double kDoubles[] = {0, 1};
+  const auto scalar = [&](int value) -> const void* {
+    if (gemm.a.dtype == DType::float64) return &kDoubles[value];
+    return &kFloats[value];
+  };
+  const int compute = compute_type(handle, gemm);
+  if (batches == 1) {
+    check(gemm_(handle, op_of(b), op_of(a), int(n), int(m), int(k), scalar(1), b.data, type_of(b),
+                int(b.stride), a.data, type_of(a), int(a.stride), scalar(accumulate), c.data, type_of(c),
+                int(c.stride), compute, kGemmDefault),
+          gemm);
+  } else {
+    check(batched_gemm_(handle, op_of(b), op_of(a), int(n), int(m), int(k), scalar(1), b.data, type_of(b),
+                        int(b.stride), b.batch_stride, a.data, type_of(a), int(a.stride), a.batch_stride,
+                        scalar(accumulate), c.data, type_of(c), int(c.stride), c.batch_stride, batches,
+                        compute, kGemmDefault),
+          gemm);
+  }
+}
+
+}  // namespace fused_rnn::cuda

@@ -1,0 +1,32 @@
+// The forward pass over one layer.
+#pragma once
+
+#include "cuda/time_loop.h"
+
+namespace fused_rnn::cuda {
+
+void run_forward(Device& device, const Layer& layer, Schedules schedules);
+
+// The backward pass uses this too, to make a chunk's records again from a checkpoint.
+class ForwardLoop : public TimeLoop<ForwardParams> {
+ public:
+  explicit ForwardLoop(Job& work);
+
+  // The gates of a chunk, (D, tokens, G*H). Between chunks it is free for other use.
+  const Matrix& gate_buffer() const { return a_; }
+
+  void set_state(int direction, const View& new_h, const View& new_c);
+  void save_checkpoint(Chunk chunk);
+  void record_to(int direction, const TokenRows& records) { params.tracks[direction].records = records; }
+  void run(Chunk chunk);
+
+ private:
+  void run_step(int64_t step);
+
+  const WeightMatrices weight_ih_;
+  const Matrix a_;
+  ForwardKernels kernels_;
+  bool starts_from_zero_ = true;
+};
+
+}  // namespace fused_rnn::cuda

@@ -1,0 +1,7 @@
+#include "cuda/kernels/tile.h"
+
+namespace fused_rnn::cuda {
+
+TileKernels tiled_kernels(const Spec& spec) { return tile_kernels<false>(spec); }
+
+}  // namespace fused_rnn::cuda

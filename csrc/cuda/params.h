@@ -1,0 +1,90 @@
+// The step kernels' arguments. Buffers are in the layer's dtype unless they say reals.
+#pragma once
+
+#include "cuda/record.h"
+#include "cuda/tiling.h"
+
+namespace fused_rnn::cuda {
+
+struct Timeline {
+  Sequence sequence;                      // without batch_sizes, which live on the host
+  const int64_t* first_tokens = nullptr;  // (T + 1) running totals of batch_sizes; null unless packed
+};
+
+// A buffer with a row for each token in [first, end).
+struct TokenRows {
+  char* data = nullptr;
+  int64_t row_bytes = 0, first = 0, end = 0;
+
+  FUSED_INLINE explicit operator bool() const { return data != nullptr; }
+  FUSED_INLINE bool holds(int64_t token) const { return first <= token && token < end; }
+  template <class T>
+  FUSED_INLINE T* at(int64_t token, int64_t byte_offset = 0) const {
+    return reinterpret_cast<T*>(data + (token - first) * row_bytes + byte_offset);
+  }
+};
+
+// What both passes know of one direction.
+struct Track {
+  const void* weights[kWeightCount] = {};  // the vectors only
+  const void* dropout_mask = nullptr;
+  const int64_t* zoneout_seed = nullptr;
+  TokenRows records;
+  void *h = nullptr, *c = nullptr;  // (B, P), (B, H) reals: the carried state, or its adjoint
+  void* next_operand = nullptr;     // (B, operand_stride): what the next recurrent product multiplies
+
+  // Stepwise.
+  const void* product = nullptr;  // (B, product_stride) reals
+  void* inner_operand = nullptr;  // (B, inner_stride), for a link's or the projection's product
+  void* inner_product = nullptr;  // (B, inner_stride) reals
+  void* scratch = nullptr;        // (B, scratch_stride) reals, between the phases of one step
+
+  // The tile kernel.
+  const void* operand = nullptr;  // (B, operand_stride), for a launch's first step
+  const Piece* packed_weights = nullptr;
+  void* mailboxes = nullptr;  // grid: (steps - 1, B, operand_stride), every bit set
+};
+
+struct ForwardTrack : Track {
+  TokenRows a;  // (G*H) W_ih x
+  View output, h_n, c_n, h_states, c_states;
+};
+
+struct BackwardTrack : Track {
+  TokenRows d_a, d_e;        // (G*H) adjoints of W_ih x and W_hh h; the same rows where those are equal
+  TokenRows d_projected;     // (P)
+  void* d_link = nullptr;    // (B, inner_stride) reals
+  void* row_sums = nullptr;  // (B, row_sums_stride) reals: vector gradients, not yet summed over rows
+  View d_output, d_h_states, d_c_states, d_h0, d_c0;
+};
+
+struct StepParams {
+  Timeline timeline;
+  RecordLayout record;
+  int64_t step =
+      0;  // the first to run. Backward counts down, and its step -1 gives the initial state's adjoint
+  int steps = 1;
+  int first_direction = 0;
+  int hidden = 0, outputs = 0;
+  int operand_stride = 0, panel_stride = 0;  // backward, the operand has a panel for each gate
+  int product_stride = 0, inner_stride = 0, scratch_stride = 0;
+  int segments = 1;  // stepwise: blocks per row
+  bool layer_norm = false, projection = false;
+  bool has_zoneout = false;
+  uint32_t zoneout_threshold = 0;
+  double zoneout = 0;
+  Tiling tiling;
+};
+
+struct ForwardParams : StepParams {
+  bool zero_product = false;  // stepwise: the state is known to be zero, so no product was made
+  ForwardTrack tracks[2];
+};
+
+struct BackwardParams : StepParams {
+  int row_sums_at[kWeightCount] = {};  // negative for a weight that has none
+  int row_sums_stride = 0;
+  BackwardTrack tracks[2];
+};
+
+}  // namespace fused_rnn::cuda

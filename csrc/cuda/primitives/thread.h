@@ -1,0 +1,55 @@
+// Threads, blocks and launches. This folder holds all that is particular to the GPU; tests/cuda_host has a
+// twin of each file, so the kernels run unchanged without one.
+#pragma once
+
+#include <assert.h>
+
+#include "cuda/tiling.h"
+
+#define FUSED_DEVICE __device__ __forceinline__
+#define FUSED_KERNEL(threads, blocks_per_sm) __global__ __launch_bounds__(threads, blocks_per_sm)
+#define FUSED_PARAMS(Type) const __grid_constant__ Type
+#define FUSED_PARAMS_TYPE(Type) Type
+#define FUSED_UNROLL _Pragma("unroll")
+#define FUSED_NO_UNROLL _Pragma("unroll 1")
+
+#ifdef NDEBUG
+#error "FUSED_ASSERT checks users' input, so it must not be compiled away"
+#endif
+#define FUSED_ASSERT(condition, message) assert((condition) && message)
+
+namespace fused_rnn::cuda {
+
+FUSED_DEVICE int thread_index() { return threadIdx.x; }
+FUSED_DEVICE int thread_count() { return blockDim.x; }
+FUSED_DEVICE int block_x() { return blockIdx.x; }
+FUSED_DEVICE int block_y() { return blockIdx.y; }
+
+FUSED_DEVICE char* shared_memory() {
+  extern __shared__ Piece dynamic_shared[];
+  return reinterpret_cast<char*>(dynamic_shared);
+}
+
+FUSED_DEVICE void sync_block() { __syncthreads(); }
+
+// Every lane of the warp must call it.
+template <class Real>
+FUSED_DEVICE Real shuffle_xor(Real value, int lane_mask) {
+  return __shfl_xor_sync(0xffffffff, value, lane_mask);
+}
+
+// After Launch::early_start, the previous kernel's writes may be read, and its inputs overwritten, only once
+// this has returned.
+FUSED_DEVICE void wait_for_previous_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+FUSED_DEVICE void let_next_launch_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace fused_rnn::cuda

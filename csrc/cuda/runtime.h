@@ -1,0 +1,21 @@
+// The CUDA runtime's part of a Device, behind an interface that needs no CUDA header.
+#pragma once
+
+#include "cuda/device.h"
+
+namespace fused_rnn::cuda::runtime {
+
+// This library has a runtime of its own, which shares each device's primary context with torch's. It must be
+// told the device too. The other calls assume that this one has been made.
+void select_device(int device);
+
+// Read once for each device.
+const Limits& limits_of(int device);
+
+void launch(int device, void* stream, const void* entry, const Launch& shape, const void* params);
+void fill(void* stream, void* data, uint8_t byte, int64_t bytes);
+
+// Such as "CUDA 13.0, sm_80 sm_90".
+const char* build_description();
+
+}  // namespace fused_rnn::cuda::runtime

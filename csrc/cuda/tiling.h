@@ -1,0 +1,70 @@
+// How the tile kernel divides a step's recurrent product among blocks and warps.
+//
+// A team of blocks owns some batch rows, and each member owns `units` hidden units with all their gates. The
+// weights are G panels of (H, H). Forward, panel g times h gives gate g. Backward, the transposed panel g
+// times gate g's adjoint is one term of h's adjoint. Either way the operand is what the team made last step.
+#pragma once
+
+#include "core/problem.h"
+
+namespace fused_rnn::cuda {
+
+enum class Pass : int { forward, backward };
+
+enum class Schedule : int {
+  stepwise,  // a cuBLAS product and one kernel per stage
+  tiled,     // the tile kernel, launched once per step
+  block,     // the rest are persistent, and differ in the team: one block,
+  cluster,   // a Hopper cluster,
+  grid,      // or blocks of a cooperative launch
+};
+constexpr int kScheduleCount = 5;
+
+FUSED_INLINE constexpr bool is_persistent(Schedule schedule) { return schedule >= Schedule::block; }
+
+constexpr int kWarpSize = 32;
+constexpr int kTileWarps = 8;
+constexpr int kTileThreads = kTileWarps * kWarpSize;
+constexpr int kGroupUnits = 16;  // the rows of an mma's A operand
+
+// The unit of every bulk move.
+struct alignas(16) Piece {
+  uint32_t word[4];
+};
+constexpr int kPieceBytes = sizeof(Piece);
+
+// A slab is 64 bytes along the summed axis: one piece for each lane of a quad, and the depth of two mma's.
+constexpr int kSlabPieces = 4;
+constexpr int kSlabBytes = kSlabPieces * kPieceBytes;
+
+// The pieces that hold one slab of a group's weights, over all panels.
+FUSED_INLINE constexpr int weight_pieces(int panels) { return panels * 2 * kWarpSize; }
+
+// How many of its slabs a warp of a persistent kernel keeps in registers.
+FUSED_INLINE constexpr int held_slabs(int panels) { return panels == 1 ? 8 : 16 / panels; }
+
+struct Tiling {
+  Schedule schedule = Schedule::stepwise;
+  bool tensor_cores = false;
+  int members = 0, teams = 0;  // blocks in a team, and teams in a direction
+  int directions = 0;          // in one launch
+  int rows = 0;                // that a team takes at a time
+  int unit_bits = 0;           // log2 of a member's units
+  int splits = 0, depth = 0;   // `splits` warps share a group of units, summing over `depth` slabs each
+
+  // Shared memory, in bytes. The weights that registers do not hold come first.
+  int operand_at = 0,
+      operand_row_bytes = 0;                // (rows, operand panels, splits * depth slabs); two in a cluster
+  int partials_at = 0, partial_stride = 0;  // (splits, rows, partial_stride) floats
+  int outbox_at = 0;                        // (rows, operand panels, units)
+  int biases_at = 0;                        // (2, G, units) floats
+  int barriers_at = 0;
+  int shared_bytes = 0;
+
+  FUSED_INLINE int units() const { return 1 << unit_bits; }
+  FUSED_INLINE int groups() const { return units() / kGroupUnits; }
+  FUSED_INLINE int warps() const { return groups() * splits; }  // those that multiply
+  FUSED_INLINE int slabs() const { return splits * depth; }
+};
+
+}  // namespace fused_rnn::cuda

@@ -1,0 +1,43 @@
+// The host twin of csrc/cuda/primitives/thread.h.
+#pragma once
+
+#include "machine.h"
+
+#define FUSED_DEVICE inline
+#define FUSED_KERNEL(threads, blocks_per_sm)
+#define FUSED_PARAMS(Type) const Type&
+#define FUSED_PARAMS_TYPE(Type) const Type&
+#define FUSED_UNROLL
+#define FUSED_NO_UNROLL
+#define FUSED_ASSERT(condition, message) ((condition) ? void() : host::fault(message))
+
+namespace fused_rnn::cuda {
+
+inline int thread_index() { return host::position->thread; }
+inline int thread_count() { return host::position->threads; }
+inline int block_x() { return host::position->block_x; }
+inline int block_y() { return host::position->block_y; }
+inline char* shared_memory() { return host::position->shared; }
+
+using host::sync_block;
+
+template <class Real>
+Real shuffle_xor(Real value, int lane_mask) {
+  struct Lane {
+    Real given, received;
+    int mask;
+  } own{value, value, lane_mask};
+  host::with_warp(&own, [](void* const* lanes) {
+    for (int i = 0; i < kWarpSize; ++i) {
+      Lane& lane = *static_cast<Lane*>(lanes[i]);
+      lane.received = static_cast<Lane*>(lanes[i ^ lane.mask])->given;
+    }
+  });
+  return own.received;
+}
+
+// Launches do not overlap here.
+inline void wait_for_previous_launch() {}
+inline void let_next_launch_start() {}
+
+}  // namespace fused_rnn::cuda
