@@ -11,15 +11,14 @@ settings.load_profile("seeded")
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
-@pytest.fixture(scope="module", params=DEVICES)
+@pytest.fixture(scope="session", params=DEVICES)
 def device(request):
-    """Every device there is. float32 is true float32 on each."""
-    rnn = torch.backends.cudnn.rnn
-    before, rnn.fp32_precision = rnn.fp32_precision, "ieee"
-    yield request.param
-    rnn.fp32_precision = before
+    return request.param
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def repeatable(monkeypatch):
+    """A fixed seed, and true float32 on a GPU."""
     torch.manual_seed(0)
+    if "cuda" in DEVICES:
+        monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")

@@ -1,0 +1,78 @@
+"""Every instruction set of this machine and every kind of thread plan, forced, with every option."""
+
+import pytest
+import torch
+from accuracy import assert_accurate, assert_same_bits, pytorch_errors
+from problems import DTYPES, Trial, dtype_name, each_cell_with
+
+from fused_rnn import _native
+
+_FIELDS = ("direction_teams", "row_teams", "unit_slices", "packed", "chunk_steps", "block_rows")
+PLANS = {
+    name: dict(zip(_FIELDS, values, strict=True))
+    for name, values in {
+        "one_thread": (1, 1, 1, True, 1, None),
+        "unpacked": (1, 1, 1, False, 1, None),
+        "hoisted": (1, 1, 1, True, 8, 4),
+        "by_direction": (2, 1, 1, True, 2, None),
+        "by_row": (1, 2, 1, True, 1, 3),
+        "by_unit": (1, 1, 2, True, 4, None),
+        "by_unit_unpacked": (1, 1, 3, False, 16, None),
+        "by_everything": (2, 2, 2, True, 8, 2),
+    }.items()
+}
+# Every option stands in a small set and in a large one. The sizes leave a remainder in every split.
+PROBLEMS = each_cell_with(
+    [
+        "no_state",
+        "packed bidirectional recompute",
+        "lengths reset return_states bidirectional",
+        "projection peephole no_bias",
+        "layer_norm strided",
+        "zoneout recurrent_dropout",
+        "stacked bidirectional lengths reset zoneout recurrent_dropout "
+        "projection peephole layer_norm recompute",
+    ],
+    steps=19,
+    batch=9,
+    hidden=53,
+)
+
+every_plan = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
+every_instruction_set = pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+
+
+@every_plan
+@every_instruction_set
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+def test_every_option(plan, instruction_set, dtype):
+    for problem in PROBLEMS:
+        assert_accurate(problem.using(dtype=dtype), plan=plan | {"instruction_set": instruction_set})
+
+
+@every_plan
+def test_more_threads_than_rows_or_units(plan):
+    for problem in PROBLEMS:
+        assert_accurate(problem.using(steps=3, batch=1, hidden=8, dtype=torch.float64), plan=plan)
+
+
+@every_plan
+def test_threads_do_not_race(plan):
+    with _native.force_plan(**plan):
+        for problem in each_cell_with(["bidirectional projection layer_norm"], batch=9, hidden=80):
+            trial = Trial(problem)
+            first = trial.run()
+            for _ in range(5):
+                assert_same_bits(trial.run(), first)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_the_planner_at_other_thread_counts(threads):
+    before = torch.get_num_threads()
+    for problem in each_cell_with(["bidirectional"], steps=9, batch=20, hidden=150):
+        pytorch_errors(problem, "cpu", 0)  # PyTorch's loops crawl with more threads than cores
+        torch.set_num_threads(threads)
+        try:
+            assert_accurate(problem)
+        finally:
+            torch.set_num_threads(before)

@@ -1,0 +1,43 @@
+"""Random combinations of options, shapes, strides and plans. `--hypothesis-profile thorough` draws more."""
+
+import torch
+from accuracy import assert_accurate
+from hypothesis import given
+from hypothesis import strategies as st
+from problems import CELLS, DTYPES, FEATURES, Problem, possible
+
+from fused_rnn import _native
+
+
+@st.composite
+def problems(draw, dtypes):
+    cell = draw(st.sampled_from(["lstm", *CELLS]))  # twice, since it has the most options
+    features = possible(cell, [feature for feature in FEATURES if draw(st.integers(0, 3)) == 3])
+    # A norm over a few units magnifies rounding without bound
+    hidden = draw(st.integers(8 if "layer_norm" in features else 1, 70))
+    steps, batch, inputs = (draw(st.integers(1, most)) for most in (19, 15, 40))
+    dtype, seed = draw(st.sampled_from(dtypes)), draw(st.integers(0, 999))
+    return Problem(cell, features, steps, batch, inputs, hidden, dtype, seed)
+
+
+plans = st.fixed_dictionaries(
+    {
+        "instruction_set": st.sampled_from(_native.instruction_sets()),
+        "direction_teams": st.integers(1, 2),
+        "row_teams": st.integers(1, 3),
+        "unit_slices": st.integers(1, 3),
+        "packed": st.booleans(),
+        "chunk_steps": st.sampled_from([1, 2, 4, 8, 16]),
+        "block_rows": st.integers(1, 16),
+    }
+)
+
+
+@given(problem=problems(DTYPES))
+def test_random_problems(problem, device):
+    assert_accurate(problem, device)
+
+
+@given(problem=problems([torch.float64, torch.float32, torch.bfloat16]), plan=plans)
+def test_random_problems_on_random_cpu_plans(problem, plan):
+    assert_accurate(problem, plan=plan)
