@@ -1,6 +1,7 @@
 """The native ops behind one autograd Function, for eager calls and for captured graphs alike."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -57,6 +58,7 @@ class FusedStack(torch.autograd.Function):
         return (*results, saved) if flags & _schema.SAVE else tuple(results)
 
     @staticmethod
+    @_modes.compiled_only_inline
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         cell, flags, zoneout, dtype = ctx.options
         saved, batch_sizes, lengths, reset, mask, seeds, input, h0, c0, *weights = ctx.saved_tensors
@@ -65,7 +67,12 @@ class FusedStack(torch.autograd.Function):
         needs = ctx.needs_input_grad[4:]
         if flags & _schema.SAVE:
             incoming = incoming[:-1]
-        if _must_be_differentiable(incoming):
+        unfused = _must_be_differentiable(incoming)
+        if _modes.is_plain(input) and (unfused or input.numel() * len(weights[0]) > _WORTH_ASKING):
+            needs = _asked_for(ctx, needs, (input, h0, c0, *weights))
+            if not any(needs):
+                return (None,) * (4 + len(needs))
+        if unfused:
             gradients = iter(_reference_gradients(call, dtype, incoming, needs))
         else:
             gradients = iter(_fused_gradients(call, dtype, saved, incoming, needs))
@@ -73,6 +80,18 @@ class FusedStack(torch.autograd.Function):
 
 
 _NO_SEQUENCE = (None, None, None, None, None, 0.0)
+_WORTH_ASKING = 2**23  # multiply-adds in the first input product, against up to 10 µs for _asked_for
+
+
+def _asked_for(ctx: Any, needs: Sequence[bool], operands: Sequence[Tensor | None]) -> list[bool]:
+    """`needs`, less what this backward pass would discard: autograd.grad(y, x) wants no weight's gradient."""
+    asked = list(needs)
+    present = [index for index, operand in enumerate(operands) if operand is not None]
+    # The engine answers for a leaf that autograd.grad does want by raising, which is slow: once is enough.
+    with suppress(RuntimeError):
+        for index, (node, _) in zip(reversed(present), reversed(ctx.next_functions), strict=True):
+            asked[index] = needs[index] and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return asked
 
 
 def _must_be_differentiable(incoming: Sequence[Tensor | None]) -> bool:
@@ -102,11 +121,8 @@ def _reference_gradients(
 ) -> Sequence[Tensor | None]:
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # Aliases, so that an operand which is tied to another, or computed from it, is not counted twice.
         operands: list[Any] = [call.input, call.h0, call.c0, *call.weights]
-        operands = [
-            t.view_as(t).requires_grad_() if need else t for t, need in zip(operands, needs, strict=True)
-        ]
+        operands = [_alias(t) if need else t for t, need in zip(operands, needs, strict=True)]
         input, h0, c0, *weights = operands
         results = reference._stack(
             call._replace(input=input, weights=_modes.autocast(weights, dtype), h0=h0, c0=c0)
@@ -117,3 +133,9 @@ def _reference_gradients(
         return [None] * len(wanted)
     outputs, gradients = zip(*used, strict=True)
     return torch.autograd.grad(outputs, wanted, gradients, create_graph=create_graph, materialize_grads=True)
+
+
+def _alias(operand: Tensor) -> Tensor:
+    """So that an operand which is tied to another, or computed from it, is not counted twice."""
+    alias = operand.view_as(operand)
+    return alias if alias.requires_grad else alias.requires_grad_()  # detach_() may have come since

@@ -12,6 +12,7 @@ from . import _checks, _schema
 from ._frontend import run_unbatched_step
 from ._module_base import FusedModule
 from ._routing import run_stack
+from ._torchscript import namesake_forward
 
 _Device = torch.device | str | int | None
 
@@ -42,7 +43,7 @@ class LSTMCell(FusedCell, nn.LSTMCell):
     """torch.nn.LSTMCell on fused kernels, with `peephole` and `layer_norm` as for `LSTM`."""
 
     _options = ("peephole", "layer_norm")
-    _namesake_forward = nn.LSTMCell.forward  # what TorchScript compiles
+    _namesake_forward = namesake_forward(nn.LSTMCell)
     peephole: bool
     layer_norm: bool
 
@@ -75,7 +76,7 @@ class GRUCell(FusedCell, nn.GRUCell):
     """torch.nn.GRUCell on fused kernels, with `reset_after` and `layer_norm` as for `GRU`."""
 
     _options = ("reset_after", "layer_norm")
-    _namesake_forward = nn.GRUCell.forward
+    _namesake_forward = namesake_forward(nn.GRUCell)
     reset_after: bool
     layer_norm: bool
 
@@ -105,7 +106,7 @@ class GRUCell(FusedCell, nn.GRUCell):
 class RNNCell(FusedCell, nn.RNNCell):
     """torch.nn.RNNCell on fused kernels."""
 
-    _namesake_forward = nn.RNNCell.forward
+    _namesake_forward = namesake_forward(nn.RNNCell)
 
     def __init__(
         self,

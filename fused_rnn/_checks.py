@@ -114,10 +114,6 @@ def _differs(shape: Sequence[int], expected: Sequence[int]) -> bool:
     return len(shape) != len(expected) or any(_surely(a != b) for a, b in zip(shape, expected, strict=True))
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    return _modes.is_eager() and type(tensor) is Tensor and tensor.is_cpu
-
-
 def _named_weights(call: Call) -> list[tuple[str, Tensor]]:
     names = _schema.weight_names(call.cell, call.flags, call.layers())
     if not names or len(names) != len(call.weights):
@@ -214,7 +210,7 @@ def _check_sequence(call: Call) -> None:
     if _surely(steps == 0):
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
     if batch_sizes is not None:
-        if _is_readable(batch_sizes):
+        if _modes.is_plain(batch_sizes):
             _check_batch_sizes(batch_sizes, input.shape[0])
             _check_states(call, int(batch_sizes[0]))
         return
@@ -228,7 +224,7 @@ def _check_sequence(call: Call) -> None:
     if call.lengths is not None:
         if _differs(call.lengths.shape, (batch,)):
             raise ValueError(f"lengths must have shape {(batch,)}, got {tuple(call.lengths.shape)}")
-        if _is_readable(call.lengths):
+        if _modes.is_plain(call.lengths) and call.lengths.is_cpu:
             check_length_range(call.lengths, steps)
 
 

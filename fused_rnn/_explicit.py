@@ -43,9 +43,9 @@ def run(
     hx: State | None,
     *,
     batch_first: bool = False,
-    dropout: float = 0.0,
-    recurrent_dropout: float = 0.0,
-    zoneout: float = 0.0,
+    dropout: float = 0,
+    recurrent_dropout: float = 0,
+    zoneout: float = 0,
     recompute: bool = False,
     training: bool = False,
     lengths: Lengths | None = None,
@@ -57,12 +57,15 @@ def run(
         flags |= _schema.RECOMPUTE
     if return_states:
         flags |= _schema.RETURN_STATES
-    rates = (
-        _checks.check_rate("dropout", dropout),
-        _checks.check_rate("recurrent_dropout", recurrent_dropout),
-        _checks.check_rate("zoneout", zoneout),
-    )
-    return run_layers(engine, cell, flags, ordered, input, hx, batch_first, lengths, reset, training, *rates)
+    noise = None
+    if dropout != 0 or recurrent_dropout != 0 or zoneout != 0:
+        noise = (
+            training,
+            _checks.check_rate("dropout", dropout),
+            _checks.check_rate("recurrent_dropout", recurrent_dropout),
+            _checks.check_rate("zoneout", zoneout),
+        )
+    return run_layers(engine, cell, flags, ordered, input, hx, batch_first, lengths, reset, noise)
 
 
 def _read_structure(cell: int, weights: Weights) -> tuple[int, list[Tensor]]:

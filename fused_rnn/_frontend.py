@@ -16,8 +16,10 @@ from ._schema import LSTM, Call, Engine
 
 State = Tensor | tuple[Tensor, Tensor]
 Lengths = Tensor | Sequence[int]
+Noise = tuple[bool, float, float, float]  # training, dropout, recurrent_dropout, zoneout
 
 
+@_modes.compiled_only_inline
 def run_layers(
     engine: Engine,
     cell: int,
@@ -28,14 +30,10 @@ def run_layers(
     batch_first: bool,
     lengths: Lengths | None,
     reset: Tensor | None,
-    training: bool,
-    dropout: float,
-    recurrent_dropout: float,
-    zoneout: float,
+    noise: Noise | None,
 ) -> tuple[Any, ...]:
     """Returns what a module returns."""
     h0, c0 = _checks.split_pair(hx) if cell == LSTM and hx is not None else (hx, None)
-    noise = (training, dropout, recurrent_dropout, zoneout)
     results: Sequence[Any]
     if isinstance(input, PackedSequence):
         call = Call(input.data, weights, cell, flags, h0, c0, input.batch_sizes)
@@ -49,9 +47,9 @@ def run_layers(
             lengths = _as_lengths(lengths, input)
         if reset is not None:
             reset = _as_reset(reset, input, batch_first)
-        if zoneout or (training and (dropout or recurrent_dropout)):
+        if noise and (noise[0] or noise[3]):
             call = Call(input, weights, cell, flags, h0, c0, None, lengths, reset)
-            results = _run_noisy(engine, call, *noise)
+            results = _run_noisy(engine, call, noise)
         elif lengths is None and reset is None:  # each argument costs the op time
             results = engine(input, weights, cell, flags, h0, c0)
         else:
@@ -80,23 +78,20 @@ def run_unbatched_step(engine: Engine, call: Call) -> list[Tensor]:
     return [_squeeze(state, 0) for state in engine(*step)]
 
 
-_Noise = tuple[bool, float, float, float]  # training, dropout, recurrent_dropout, zoneout
-
-
-def _run_packed(engine: Engine, call: Call, packed: PackedSequence, noise: _Noise) -> list[Any]:
+def _run_packed(engine: Engine, call: Call, packed: PackedSequence, noise: Noise | None) -> list[Any]:
     order, inverse = packed.sorted_indices, packed.unsorted_indices
     if order is not None and call.h0 is not None:
         _checks.check_ahead(call)  # reordering would hide a state with too many rows
         c0 = None if call.c0 is None else call.c0.index_select(1, order)
         call = call._replace(h0=call.h0.index_select(1, order), c0=c0)
-    output, *state = _run_noisy(engine, call, *noise)
+    output, *state = _run_noisy(engine, call, noise)
     if inverse is not None:
         state = [part.index_select(1, inverse) for part in state]
     return [PackedSequence(output, packed.batch_sizes, order, inverse), *state]
 
 
 def _run_unbatched(
-    engine: Engine, call: Call, lengths: Lengths | None, reset: Tensor | None, noise: _Noise
+    engine: Engine, call: Call, lengths: Lengths | None, reset: Tensor | None, noise: Noise | None
 ) -> list[Tensor]:
     if call.input.dim() != 2:
         family = _schema.FAMILY[call.cell]
@@ -112,7 +107,7 @@ def _run_unbatched(
         lengths=None if lengths is None else torch.atleast_1d(_as_lengths(lengths, input)),
         reset=None if reset is None else _as_reset(reset, input, False).unsqueeze(-1),
     )
-    return [_squeeze(result, -2) for result in _run_noisy(engine, call, *noise)]
+    return [_squeeze(result, -2) for result in _run_noisy(engine, call, noise)]
 
 
 def _squeeze(result: Tensor, dim: int) -> Tensor:
@@ -128,7 +123,7 @@ def _as_lengths(lengths: Lengths, input: Tensor) -> Tensor:
         raise ValueError(f"lengths must be integers, got {lengths.dtype}")
     if lengths.dtype != torch.int64:
         lengths = lengths.long()
-    if lengths.is_cpu and not input.is_cpu and _modes.is_eager():
+    if lengths.is_cpu and not input.is_cpu and _modes.is_plain(lengths):
         _checks.check_length_range(lengths, input.shape[0])  # free here; an assertion on the device
     return _on_device_of(input, lengths)
 
@@ -138,7 +133,7 @@ def _as_reset(reset: Tensor, input: Tensor, batch_first: bool) -> Tensor:
         reset = torch.tensor(reset, device="cpu")
     if reset.dtype != torch.bool:
         given, reset = reset, reset != 0
-        if _modes.is_eager() and type(given) is Tensor and not given.is_meta:
+        if _modes.is_plain(given):
             message = "reset must be bool, or hold only 0 and 1"
             if not given.is_cpu:
                 torch._assert_async((given == reset).all(), message)
@@ -154,13 +149,13 @@ def _on_device_of(input: Tensor, tensor: Tensor) -> Tensor:
     return tensor.to(input.device, non_blocking=tensor.is_cpu)
 
 
-def _run_noisy(
-    engine: Engine, call: Call, training: bool, dropout: float, recurrent_dropout: float, zoneout: float
-) -> Sequence[Tensor]:
+def _run_noisy(engine: Engine, call: Call, noise: Noise | None) -> Sequence[Tensor]:
     """Draws recurrent dropout's masks, then zoneout's seeds, then each dropout between layers."""
-    if zoneout:
-        call = call._replace(zoneout=_checks.check_rate("zoneout", zoneout))
-    if not training or not (dropout or recurrent_dropout or zoneout):
+    if noise is None:
+        return engine(*call)
+    training, dropout, recurrent_dropout, zoneout = noise
+    call = call._replace(zoneout=zoneout)
+    if not training:
         return engine(*call)
     layers = call.layers()
     count, device = layers * call.directions(), call.input.device
@@ -181,7 +176,6 @@ def _run_noisy(
 
 
 def _draw_dropout_mask(call: Call, count: int, rate: float) -> Tensor:
-    rate = _checks.check_rate("recurrent_dropout", rate)
     batch = call.input.shape[1] if call.batch_sizes is None else int(call.batch_sizes[0])
     # Drawn in float32 whatever the input, so that every dtype gets the same mask.
     draws = torch.rand(count, batch, call.output_size(), dtype=torch.float32, device=call.input.device)

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import _schema
 from ._frontend import Lengths, State, run_layers
-from ._module_base import FusedModule
+from ._module_base import FusedModule, check_option
 from ._routing import run_stack
 from ._torchscript import ScriptableWithH, ScriptableWithHAndC
 
@@ -38,26 +38,25 @@ class FusedLayer(FusedModule, nn.RNNBase):
             reset: (T, B), or (B, T) with `batch_first`. True zeroes that row's state before that step.
             return_states: also return the state after every step, with a leading time axis.
         """
-        flags = self._flags
-        if self.recompute:
-            flags |= _schema.RECOMPUTE
-        if return_states:
-            flags |= _schema.RETURN_STATES
+        flags = self._flags | _schema.RETURN_STATES if return_states else self._flags
+        weights, rates = self._read_weights(), self._rates
+        noise = rates and (self.training, *rates)
         return run_layers(
-            run_stack,
-            self._cell(),
-            flags,
-            self._read_weights(),
-            input,
-            hx,
-            self.batch_first,
-            lengths,
-            reset,
-            self.training,
-            self.dropout,
-            self.recurrent_dropout,
-            self.zoneout,
+            run_stack, self._cell(), flags, weights, input, hx, self.batch_first, lengths, reset, noise
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_setting = (name == "dropout" or name in self._options) and "_flags" in self.__dict__
+        super().__setattr__(name, check_option(name, value) if is_setting and name != "dropout" else value)
+        if is_setting:
+            self._digest_options()
+
+    def _digest_options(self) -> None:
+        """So that a plain call reads no rate: Dynamo would make each a symbol, and then start again."""
+        rates = self.dropout, self.recurrent_dropout, self.zoneout
+        self._rates = rates if any(rates) else None
+        self._flags = self._flags & ~_schema.RECOMPUTE | (_schema.RECOMPUTE if self.recompute else 0)
+        self._has_options = bool(self._changed_options().keys() - {"recompute"})
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read the weights where they lie."""
@@ -71,6 +70,7 @@ class FusedLayer(FusedModule, nn.RNNBase):
 
     def _adopt(self, **options: Any) -> None:
         super()._adopt(**options)
+        self._digest_options()
         stems = _schema.weight_stems(self._cell(), self._flags)
         suffixes = _schema.name_suffixes(self._flags, self.num_layers)
         self._all_weights = [[stem + suffix for stem in stems] for suffix in suffixes]
@@ -80,9 +80,10 @@ class FusedLayer(FusedModule, nn.RNNBase):
     def _init_flat_weights(self) -> None:
         # Only TorchScript and outside code read this list. Evaluating a parametrization for it, as
         # torch.nn does, would leave a non-leaf tensor on the module and break deepcopy.
-        names = self._flat_weights_names
-        self._flat_weights = [self.__dict__.get(name, self._parameters.get(name)) for name in names]
-        self._flat_weight_refs = [None] * len(names)
+        like = next(self.parameters(), torch.empty(0))
+        stored: dict[str, Any] = {**self._parameters, **self._buffers, **self.__dict__}
+        self._flat_weights = [stored.get(name, like.new_empty(0)) for name in self._flat_weights_names]
+        self._flat_weight_refs = [None] * len(self._flat_weights)
 
     def _update_flat_weights(self) -> None:
         self._init_flat_weights()

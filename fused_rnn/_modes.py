@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.nn import Parameter
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _functorch_active = torch._C._are_functorch_transforms_active
-is_jit_tracing = torch._C._is_tracing
 has_function_mode = torch._C._is_torch_function_mode_enabled
+_jit_tracing = torch._C._is_tracing
+is_jit_tracing = torch.jit.is_tracing  # slower, but Dynamo knows it
 any_autocast = torch._C._is_any_autocast_enabled
 
 
@@ -21,7 +26,23 @@ def is_transformed() -> bool:
 
 def is_eager() -> bool:
     """Nothing transforms or records the call, so tensors hold values."""
-    return not (is_compiling() or _functorch_active() or forward_ad._current_level >= 0 or is_jit_tracing())
+    return not (is_compiling() or _functorch_active() or forward_ad._current_level >= 0 or _jit_tracing())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """An ordinary tensor in an eager call, not one that stands in for it in a trace."""
+    return is_eager() and type(tensor) in (Tensor, Parameter) and not tensor.is_meta
+
+
+def compiled_only_inline(function: _Function) -> _Function:
+    """Dynamo may trace through `function`, but after a graph break it and all it calls run eagerly.
+
+    Otherwise each helper would be compiled on its own, and again for every layer's shapes.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def _run_by_dynamo(function: Callable[[], bool]) -> Callable[[], bool]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.utils._pytree import tree_leaves
 
@@ -24,6 +25,11 @@ DEFAULTS = {
 }
 
 
+def check_option(name: str, value: Any) -> bool | float:
+    check = _checks.check_switch if isinstance(DEFAULTS[name], bool) else _checks.check_rate
+    return check(name, value)
+
+
 class FusedModule(nn.Module):
     """Comes before the torch.nn class among a class's bases."""
 
@@ -31,12 +37,7 @@ class FusedModule(nn.Module):
 
     def _build(self, build_namesake: Callable[[], None], **options: Any) -> None:
         """Runs torch.nn's constructor, holding back its initialisation until every parameter exists."""
-        options = {
-            name: (_checks.check_switch if isinstance(DEFAULTS[name], bool) else _checks.check_rate)(
-                name, value
-            )
-            for name, value in options.items()
-        }
+        options = {name: check_option(name, value) for name, value in options.items()}
         self.__dict__["reset_parameters"] = lambda: None
         build_namesake()
         del self.__dict__["reset_parameters"]
@@ -72,10 +73,14 @@ class FusedModule(nn.Module):
 
     def _read_weights(self) -> Sequence[Tensor]:
         """The weights as attribute access gives them now, in the ops' order."""
-        attributes, names = self.__dict__, self._weight_names
-        # nn.Module.__getattr__ takes half a microsecond a name, so plain parameters bypass it.
-        if type(self).__getattr__ is _module_getattr and attributes.keys().isdisjoint(names):
-            parameters = attributes["_parameters"]
+        names = self._weight_names
+        # nn.Module.__getattr__ is slow, so parameters that nothing shadows bypass it.
+        if (
+            not is_dynamo_compiling()
+            and type(self).__getattr__ is _module_getattr
+            and self.__dict__.keys().isdisjoint(names)
+        ):
+            parameters: Any = self._parameters
             try:
                 return [parameters[name] for name in names]
             except KeyError:

@@ -105,7 +105,8 @@ class _TracedNode(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         with _modes.jit_tracing_paused():
             output, *state = reference._stack(layer)
-            return output.unflatten(2, (layer.directions(), -1)).transpose(1, 2).contiguous(), *state
+            output = output.unflatten(2, (layer.directions(), -1)).transpose(1, 2)
+        return tuple(result.clone() for result in (output, *state))  # the tracer must see each result made
 
     @staticmethod
     def symbolic(graph: Any, layer: Call, attributes: dict[str, Any], *inputs: Any) -> Any:

@@ -14,6 +14,7 @@ from ._schema import Call
 _is_grad_enabled = torch.is_grad_enabled
 
 
+@_modes.compiled_only_inline
 def run_stack(
     input: Tensor,
     weights: Sequence[Tensor],

@@ -76,7 +76,7 @@ class Call(NamedTuple):
     reset: Tensor | None = None
     dropout_mask: Tensor | None = None
     zoneout_seeds: Tensor | None = None
-    zoneout: float = 0.0
+    zoneout: float = 0  # Dynamo would make 0.0 a symbol
 
     def directions(self) -> int:
         return 2 if self.flags & BIDIRECTIONAL else 1

@@ -9,7 +9,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from . import _checks, _schema
+from . import _checks
 from ._cells import FusedCell
 from ._convert import convert
 from ._layers import FusedLayer
@@ -32,7 +32,6 @@ def describe(layer: Any) -> Call:
         (weights, flags), zoneout, steps = layer._operands(), 0.0, ()
     elif isinstance(layer, FusedLayer):
         weights, flags, zoneout, steps = layer._read_weights(), layer._flags, layer.zoneout, (1,)
-        flags |= _schema.RECOMPUTE if layer.recompute else 0
     else:
         raise TypeError(f"{type(layer).__name__} is not one of fused_rnn's classes; see fused_rnn.convert")
     input = torch.empty(*steps, 0, layer.input_size, dtype=weights[0].dtype, device=weights[0].device)
