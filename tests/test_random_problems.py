@@ -13,10 +13,11 @@ from fused_rnn import _native
 def problems(draw, dtypes):
     cell = draw(st.sampled_from(["lstm", *CELLS]))  # twice, since it has the most options
     features = possible(cell, [feature for feature in FEATURES if draw(st.integers(0, 3)) == 3])
-    # A norm over a few units magnifies rounding without bound
-    hidden = draw(st.integers(8 if "layer_norm" in features else 1, 70))
-    steps, batch, inputs = (draw(st.integers(1, most)) for most in (19, 15, 40))
     dtype, seed = draw(st.sampled_from(dtypes)), draw(st.integers(0, 999))
+    # Over a few units a norm magnifies rounding without bound, and float32's error is the luck of the order
+    # of one sum. test_odd_sizes has those for float32.
+    hidden = draw(st.integers(8 if "layer_norm" in features or dtype == torch.float32 else 1, 70))
+    steps, batch, inputs = (draw(st.integers(1, most)) for most in (19, 15, 40))
     return Problem(cell, features, steps, batch, inputs, hidden, dtype, seed)
 
 
