@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from bench import memory, speed
+from bench import integration, memory, speed
 from bench.cases import CELLS, CLEANRL, Case, grid, published, random_shapes
 from bench.results import Row
 from bench.speed import Settings
@@ -109,6 +109,11 @@ def _avx2(shapes: Shapes) -> list[Case]:
     return shapes.choose(sizes + shapes.random()[:6], MODES)
 
 
+def _integration(shapes: Shapes) -> list[Case]:
+    cases = shapes.choose(_square((50, 16, 64), (50, 32, 256)), ["training"])
+    return [replace(case, variant=path) for path in integration.PATHS for case in cases]
+
+
 CPU = ("cpu",)
 SUITES = {
     "training": Suite("Training", lambda shapes: shapes.standard("training")),
@@ -136,6 +141,14 @@ SUITES = {
     "memory": Suite("Peak memory", _memory, memory.measure, baseline="output"),
     "growth": Suite("Ten times the length", _growth, _against_a_tenth, (), baseline="linear", devices=CPU),
     "stress": Suite("Under stress", _stress, speed.under_stress, baseline="plain", devices=CPU),
+    "integration": Suite(
+        "Inside PyTorch's tools",
+        _integration,
+        integration.measure,
+        baseline="plain",
+        devices=CPU,
+        dtypes=("float32",),
+    ),
     "avx2": Suite(
         "Held to AVX2",
         _avx2,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from bench.cases import Case
+from bench.integration import FUSED, UNFUSED
 from bench.results import Results, Row
 
 Selector = Callable[[Case], bool]
@@ -92,6 +93,8 @@ def _cpu_targets() -> Iterator[Target]:
     yield Target("bfloat16", "H >= 256, B >= 16: speed over float32", 1.7, _large, lambda row: 1 / row.cost)
     yield Target("bfloat16", "H >= 256, B >= 16: ratio", 1, _large)
     yield Target("avx2", "Every case: ratio", 1)
+    yield Target("integration", "Fused paths: ratio", 1, lambda case: case.variant in FUSED)
+    yield Target("integration", "Unfused paths: ratio", 0.667, lambda case: case.variant in UNFUSED)
 
     costs = {"reset": 1.1, "peephole": 1.1, "recurrent_dropout": 1.1, "layer_norm": 1.35, "zoneout": 1.35}
     costs |= {"recompute": 1.4, "lengths": _PROPORTIONAL, "packed": _PROPORTIONAL}
