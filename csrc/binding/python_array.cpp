@@ -75,15 +75,16 @@ Array plain_tensor(py::handle object) {
 
 py::object new_tensor(std::span<const int64_t> shape, Element element, Array& array) {
   const Torch& torch = torch_objects();
-  py::tuple sizes(shape.size());
-  int64_t bytes = element == Element::other ? 1 : size_of(DType(element));
-  for (size_t axis = 0; axis < shape.size(); ++axis) sizes[axis] = py::int_(shape[axis]);
-  PyObject* arguments[] = {sizes.ptr(),
-                           (element == Element::other ? torch.byte : torch.dtypes[int(element)]).ptr()};
+  py::object sizes[4];
+  PyObject* arguments[5];  // torch parses separate sizes faster than a tuple
+  for (size_t axis = 0; axis < shape.size(); ++axis)
+    arguments[axis] = (sizes[axis] = py::int_(shape[axis])).ptr();
+  arguments[shape.size()] = (element == Element::other ? torch.byte : torch.dtypes[int(element)]).ptr();
   py::object tensor =
-      checked(PyObject_Vectorcall(torch.empty.ptr(), arguments, 1, torch.dtype_keyword.ptr()));
+      checked(PyObject_Vectorcall(torch.empty.ptr(), arguments, shape.size(), torch.dtype_keyword.ptr()));
   array = describe(tensor);
   if (!array) fail("torch.empty gave no plain CPU tensor");
+  int64_t bytes = element == Element::other ? 1 : size_of(DType(element));
   for (const int64_t size : shape) bytes *= size;
   cpu::prefer_huge_pages(array.data, bytes);
   return tensor;

@@ -44,7 +44,8 @@ py::object Stream::call(py::handle given) {
   if (!is_tensor) input = plain_ndarray(given, strides);
   const int64_t dim = input.dim();
   if (dim < 2 || dim > 3 || input.element != Element(spec_.dtype) || input.sizes[dim - 2] != batch_ ||
-      input.sizes[dim - 1] != spec_.input_size || input.empty()) {
+      input.sizes[dim - 1] != spec_.input_size || input.empty() ||
+      (input.strides[dim - 1] != 1 && spec_.input_size > 1)) {
     return py::none();
   }
   const int64_t steps = dim == 3 ? input.sizes[0] : 1;

@@ -47,6 +47,14 @@ BackwardShare::BackwardShare(const Job& job, Arena& arena, int thread, const Bac
                        : records_from(arena.allocate(capacity(replay_steps_) * record_bytes(spec_)), 0);
   }
   allocate_chunk_buffers(arena);
+  adjoint_ = {.h = d_h_,
+              .c = d_c_,
+              .peephole = sums_[kPeephole],
+              .link = d_link_,
+              .next_h = spec_.projection ? d_unprojected_ : d_h_,
+              .next_c = d_c_,
+              .a_sum = sums_[kBiasIh],
+              .e_sum = sums_[kBiasHh]};
 }
 
 void BackwardShare::bind(int direction) {
@@ -54,6 +62,7 @@ void BackwardShare::bind(int direction) {
   given_ = &gradients_.directions[direction];
   targets_ = &team_targets_[direction];
   first_chunk_ = true;
+  stage_.peephole = vectors_[kPeephole];
   const Block recurrent = weight(kWeightHh).from_unit(outputs_.begin);
   recurrent_weights_.bind(recurrent);
   input_weights_.bind(weight(kWeightIh).from_unit(inputs_.begin));
@@ -72,6 +81,9 @@ void BackwardShare::run() {
 
 void BackwardShare::run_block() {
   h_mask_ = rows_of(direction_->dropout_mask, outputs_.begin);
+  d_output_ = timeline_of(given_->output, outputs_.begin);
+  d_h_states_ = timeline_of(given_->h_states, outputs_.begin);
+  d_c_states_ = timeline_of(given_->c_states, units_.begin);
   copy(d_h_, rows_of(given_->h_n, outputs_.begin), rows_, outputs_.size);
   copy(d_c_, rows_of(given_->c_n, units_.begin), rows_, units_.size);
   for (int64_t step = sequence_.steps; step > 0;) {
@@ -113,9 +125,9 @@ Block BackwardShare::records_at(int64_t t, int64_t replayed_token) const {
 void BackwardShare::retreat(int64_t step, int64_t rows, int64_t token, const Block& records) {
   const Record& record = job_.record;
   const int64_t t = time(step), units = units_.size, outputs = outputs_.size;
-  add(d_h_, rows_of(given_->output, outputs_.begin, t), rows, outputs);
-  add(d_h_, rows_of(given_->h_states, outputs_.begin, t), rows, outputs);
-  add(d_c_, rows_of(given_->c_states, units_.begin, t), rows, units);
+  if (d_output_) add(d_h_, d_output_.at(t), rows, outputs);
+  if (d_h_states_) add(d_h_, d_h_states_.at(t), rows, outputs);
+  if (d_c_states_) add(d_c_, d_c_states_.at(t), rows, units);
   if (d_old_h_) lanes_.zoneout_backward(zoneout_of(t, rows, false, d_h_, d_old_h_));
   if (d_old_c_) lanes_.zoneout_backward(zoneout_of(t, rows, true, d_c_, d_old_c_));
   if (spec_.projection) {
@@ -126,29 +138,19 @@ void BackwardShare::retreat(int64_t step, int64_t rows, int64_t token, const Blo
         {.c = d_unprojected_, .a = whole, .rows = rows, .backwards = bool(step & 1)});
   }
 
-  const Stage u{.h = field(records, record.h),
-                .c = field(records, record.c),
-                .peephole = vectors_[kPeephole],
-                .kept = field(records, record.kept)};
-  Stage d{.a = own_d_a_ ? own_d_a_ : d_a_.from_row(token).from_unit(units_.begin),
-          .e = own_d_e_ ? own_d_e_ : d_e_.from_row(token).from_unit(units_.begin),
-          .h = d_h_,
-          .c = d_c_,
-          .peephole = sums_[kPeephole],
-          .link = d_link_,
-          .next_h = spec_.projection ? d_unprojected_ : d_h_,
-          .next_c = d_c_,
-          .a_sum = sums_[kBiasIh],
-          .e_sum = sums_[kBiasHh]};
+  Stage &u = stage_, &d = adjoint_;
+  u.h = field(records, record.h), u.c = field(records, record.c), u.kept = field(records, record.kept);
+  d.a = own_d_a_ ? own_d_a_ : d_a_.from_row(token).from_unit(units_.begin);
+  d.e = own_d_e_ ? own_d_e_ : d_e_.from_row(token).from_unit(units_.begin);
   if (traits_.link != Link::none) retreat_second_stage(u, d, rows, token, records);
   job_.stages.first_backward(u, d, rows, units);
   if (own_d_a_) publish_gates(d, rows, token, records);
   barrier_.meet();
 
   if (step > 0 || given_->h0) retreat_through_recurrence(step, rows, token);
-  add(d_h_, d_old_h_, rows, outputs);
-  add(d_c_, d_old_c_, rows, units);
-  apply_resets(t, rows, d_h_, d_c_);
+  if (d_old_h_) add(d_h_, d_old_h_, rows, outputs);
+  if (d_old_c_) add(d_c_, d_old_c_, rows, units);
+  if (sequence_.reset) apply_resets(t, rows, d_h_, d_c_);
 }
 
 void BackwardShare::retreat_second_stage(const Stage& u, Stage& d, int64_t rows, int64_t token,

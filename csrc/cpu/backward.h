@@ -61,6 +61,8 @@ class BackwardShare : private Share {
   Block d_a_, d_e_, d_projected_;  // shared operands, with a row for each token of the chunk
   Block own_d_a_, own_d_e_;        // this slice as reals, where those cannot take it directly
   Block sums_[kWeightCount];       // the vectors' gradients within a chunk
+  Stage stage_, adjoint_;          // a step changes only what moves with time
+  Timeline d_output_, d_h_states_, d_c_states_;
   Rows h_mask_;
 
   Range inputs_;  // this slice of I

@@ -14,18 +14,24 @@ ForwardShare::ForwardShare(const Job& job, Arena& arena, int thread, const Forwa
   recurrent_weights_ = weights(spec_.output_size, traits_.first_gates, units, packed);
 
   const int64_t tokens = capacity(job.plan.chunk_steps);
-  x_ = arena.rows(tokens, 1, spec_.input_size, operand_);
+  if (spec_.dtype == operand_ && layer_.input.unit_stride == 1 &&
+      spec_.input_size % products_.per_word == 0) {
+    x_rows_ = arena.allocate<const char*>(tokens);
+  } else {
+    x_ = arena.rows(tokens, 1, spec_.input_size, operand_);
+  }
   a_ = arena.rows(tokens, traits_.gates, units, real_);
   e_ = real_rows(arena, traits_.first_gates, units);
   h_ = real_rows(arena, 1, outputs_.size);
   if (traits_.has_c) c_ = real_rows(arena, 1, units);
   fresh_h_ = layer_.zoneout > 0 ? real_rows(arena, 1, outputs_.size) : h_;
   fresh_c_ = layer_.zoneout > 0 && c_ ? real_rows(arena, 1, units) : c_;
+  stage_.e = e_, stage_.h = h_, stage_.c = c_, stage_.next_h = fresh_h_, stage_.next_c = fresh_c_;
   h_exchange_ = make_exchange(arena, spec_.output_size, leader ? &leader->h_exchange_ : nullptr);
 
   if (traits_.link != Link::none) {
-    kept_ = real_rows(arena, traits_.kept, units);
-    link_ = real_rows(arena, 1, units);
+    stage_.kept = real_rows(arena, traits_.kept, units);
+    stage_.link = real_rows(arena, 1, units);
   }
   if (traits_.link == Link::product) {
     link_weights_ = weights(hidden, 1, units, packed);
@@ -34,7 +40,7 @@ ForwardShare::ForwardShare(const Job& job, Arena& arena, int thread, const Forwa
   }
   if (spec_.projection) {
     projection_weights_ = weights(hidden, 1, outputs_.size, packed);
-    unprojected_ = real_rows(arena, 1, units);
+    stage_.next_h = real_rows(arena, 1, units);
     projection_exchange_ = make_exchange(arena, hidden, leader ? &leader->projection_exchange_ : nullptr);
   }
 }
@@ -47,8 +53,8 @@ ForwardShare::Exchange ForwardShare::make_exchange(Arena& arena, int64_t width,
 }
 
 // The result is whole once the barrier has been waited for.
-Block ForwardShare::publish(Exchange& exchange, const Block& values, Range range, const Rows& mask,
-                            int64_t rows) const {
+inline Block ForwardShare::publish(Exchange& exchange, const Block& values, Range range, const Rows& mask,
+                                   int64_t rows) const {
   if (slices_ == 1 && operand_ == real_ && !mask) return values;
   const Block& whole = exchange.halves[exchange.turn ^= 1];
   copy_masked(whole.from_unit(range.begin), values, mask, rows, range.size);
@@ -59,6 +65,7 @@ Block ForwardShare::publish(Exchange& exchange, const Block& values, Range range
 void ForwardShare::bind(int direction) {
   if (direction_ == &layer_.directions[direction]) return;
   enter_direction(direction);
+  stage_.peephole = vectors_[kPeephole];
   const Block recurrent = weight(kWeightHh).from_row(units_.begin);
   input_weights_.bind(weight(kWeightIh).from_row(units_.begin));
   recurrent_weights_.bind(recurrent);
@@ -103,6 +110,9 @@ void ForwardShare::copy_state(const Block& checkpoint, bool restore) const {
 
 void ForwardShare::run_steps(int64_t begin, int64_t end, Block replayed) {
   h_mask_ = rows_of(direction_->dropout_mask, outputs_.begin);
+  const Timeline output = timeline_of(direction_->output, outputs_.begin);
+  const Timeline h_states = timeline_of(direction_->h_states, outputs_.begin);
+  const Timeline c_states = timeline_of(direction_->c_states, units_.begin);
   const bool saves_checkpoints = layer_.saving == Saving::checkpoints && !replayed;
   for (int64_t step = begin; step < end;) {
     const int64_t chunk_end = hoist_chunk(step, end);
@@ -110,7 +120,9 @@ void ForwardShare::run_steps(int64_t begin, int64_t end, Block replayed) {
       const int64_t t = time(step), rows = alive(t);
       if (saves_checkpoints && step % kCheckpointSteps == 0) copy_state(checkpoint(step), false);
       if (rows > 0) advance(step, rows, a, layer_.saving == Saving::records ? saved_records(t) : replayed);
-      write_results(t, rows);
+      if (output) write_step(output.at(t), h_, rows, outputs_.size);
+      if (h_states) write_step(h_states.at(t), h_, rows, outputs_.size);
+      if (c_states) write_step(c_states.at(t), c_, rows, units_.size);
       a = a.from_row(rows);
       replayed = replayed.from_row(rows);
     }
@@ -121,15 +133,19 @@ void ForwardShare::run_steps(int64_t begin, int64_t end, Block replayed) {
 // steps fit.
 int64_t ForwardShare::hoist_chunk(int64_t begin, int64_t limit) {
   const int64_t stride = job_.plan.chunk_steps;
+  const Timeline input = timeline_of(layer_.input, 0);
   int64_t end = begin, tokens = 0;
   do {
     for (const int64_t stop = std::min(end + stride, limit); end < stop; ++end) {
       const int64_t t = time(end), rows = alive(t);
-      copy(x_.from_row(tokens), rows_of(layer_.input, 0, t), rows, spec_.input_size);
+      const Rows x = input.at(t);
+      for (int64_t row = 0; x_rows_ && row < rows; ++row) x_rows_[tokens + row] = x.at(row);
+      if (x_) copy(x_.from_row(tokens), x, rows, spec_.input_size);
       tokens += rows;
     }
   } while (end < limit && tokens + tokens_in(end, std::min(end + stride, limit)) <= stride * rows_);
-  input_weights_.multiply({.c = a_, .a = x_, .rows = tokens, .bias = product_bias(kBiasIh)});
+  input_weights_.multiply(
+      {.c = a_, .a = x_, .rows = tokens, .bias = product_bias(kBiasIh), .a_rows = x_rows_});
   return end;
 }
 
@@ -142,7 +158,7 @@ void ForwardShare::advance(int64_t step, int64_t rows, const Block& a, const Blo
   const Record& record = job_.record;
   const int64_t t = time(step), units = units_.size;
   const bool backwards = step & 1;
-  apply_resets(t, rows, h_, c_);
+  if (sequence_.reset) apply_resets(t, rows, h_, c_);
   const Block whole_h = publish(h_exchange_, h_, outputs_, h_mask_, rows);
   if (records) {
     copy(records.from_unit(record.h + outputs_.begin), h_, rows, outputs_.size);
@@ -165,21 +181,17 @@ void ForwardShare::advance(int64_t step, int64_t rows, const Block& a, const Blo
     for (const Norm& norm : norms) lanes_.normalize(norm);
   }
 
-  const Block unprojected = records ? field(records, record.unprojected) : unprojected_;
-  Stage stage{.a = a,
-              .e = e_,
-              .h = h_,
-              .c = c_,
-              .peephole = vectors_[kPeephole],
-              .link = records && traits_.link == Link::product ? field(records, record.link) : link_,
-              .kept = records ? field(records, record.kept) : kept_,
-              .next_h = spec_.projection ? unprojected : fresh_h_,
-              .next_c = fresh_c_};
-  job_.stages.first(stage, rows, units);
-  if (traits_.link != Link::none) run_second_stage(stage, rows, records, backwards);
+  stage_.a = a;
+  if (records) {
+    stage_.kept = field(records, record.kept);
+    if (traits_.link == Link::product) stage_.link = field(records, record.link);
+    if (spec_.projection) stage_.next_h = field(records, record.unprojected);
+  }
+  job_.stages.first(stage_, rows, units);
+  if (traits_.link != Link::none) run_second_stage(rows, records, backwards);
 
   if (spec_.projection) {
-    const Block whole = publish(projection_exchange_, unprojected, units_, {}, rows);
+    const Block whole = publish(projection_exchange_, stage_.next_h, units_, {}, rows);
     barrier_.wait();
     projection_weights_.multiply({.c = fresh_h_, .a = whole, .rows = rows, .backwards = backwards});
   }
@@ -189,7 +201,8 @@ void ForwardShare::advance(int64_t step, int64_t rows, const Block& a, const Blo
   }
 }
 
-void ForwardShare::run_second_stage(Stage& stage, int64_t rows, const Block& records, bool backwards) {
+void ForwardShare::run_second_stage(int64_t rows, const Block& records, bool backwards) {
+  Stage stage = stage_;
   if (traits_.link == Link::product) {
     const Block whole = publish(link_exchange_, stage.link, units_, h_mask_, rows);
     const char* bias = product_bias(kBiasHh, traits_.first_gates);
@@ -203,13 +216,6 @@ void ForwardShare::run_second_stage(Stage& stage, int64_t rows, const Block& rec
     lanes_.normalize(norm);
   }
   job_.stages.second(stage, rows, units_.size);
-}
-
-void ForwardShare::write_results(int64_t t, int64_t rows) const {
-  write_step(rows_of(direction_->output, outputs_.begin, t), h_, rows, outputs_.size);
-  if (!direction_->h_states) return;
-  write_step(rows_of(direction_->h_states, outputs_.begin, t), h_, rows, outputs_.size);
-  write_step(rows_of(direction_->c_states, units_.begin, t), c_, rows, units_.size);
 }
 
 }  // namespace fused_rnn::cpu

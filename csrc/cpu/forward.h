@@ -31,15 +31,17 @@ class ForwardShare : private Share {
   void run_steps(int64_t begin, int64_t end, Block replayed);
   int64_t hoist_chunk(int64_t begin, int64_t limit);
   void advance(int64_t step, int64_t rows, const Block& a, const Block& records);
-  void run_second_stage(Stage& stage, int64_t rows, const Block& records, bool backwards);
-  void write_results(int64_t t, int64_t rows) const;
+  void run_second_stage(int64_t rows, const Block& records, bool backwards);
+
   const char* product_bias(Weight which, int gate = 0) const;
 
   Matrix input_weights_, recurrent_weights_, link_weights_, projection_weights_;
-  Block x_, a_;  // a chunk's inputs and their products
+  const char** x_rows_ = nullptr;  // a chunk's inputs, where the product can read them in place
+  Block x_, a_;                    // a copy of them otherwise, and their products
   Block h_, c_, e_;
   Block fresh_h_, fresh_c_;  // before zoneout; h_ and c_ themselves without it
-  Block kept_, link_, linked_, unprojected_;
+  Block linked_;
+  Stage stage_;  // a step changes only what moves with time
   Exchange h_exchange_, link_exchange_, projection_exchange_;
   Rows h_mask_;
 };

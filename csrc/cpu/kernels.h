@@ -60,8 +60,11 @@ struct Product {
   int64_t rows, columns, depth;
   const char* bias = nullptr;
   bool accumulate = false;
-  bool a_transposed = false;  // a's rows run along the depth
-  bool backwards = false;     // walk b from its end, where the previous product left the cache
+  bool a_transposed = false;            // a's rows run along the depth
+  bool backwards = false;               // walk b from its end, where the previous product left the cache
+  const char* const* a_rows = nullptr;  // the addresses of a's rows, in place of `a`
+
+  FUSED_INLINE const char* a_row(int64_t row) const { return a_rows ? a_rows[row] : a.at(row); }
 };
 
 struct MatrixKernels {

@@ -11,7 +11,7 @@ namespace fused_rnn::cpu {
 namespace {
 
 // Costs in cycles and bandwidths in bytes per cycle and core, measured on Zen 5. Only their ratios matter.
-constexpr double kStartThreads = 5000, kBarrier = 1500, kSharedLine = 6, kActivation = 10, kStep = 150;
+constexpr double kStartThreads = 10000, kBarrier = 1500, kSharedLine = 6, kActivation = 10, kStep = 150;
 constexpr double kL1Bandwidth = 110, kL2Bandwidth = 52, kL3Bandwidth = 26;
 constexpr int64_t kMostBlockRows = 96;
 
@@ -85,13 +85,12 @@ class Planner {
   double products(double depth, double columns, double tokens, double uses, bool& pack) const {
     const double bytes = depth * columns * size_of(kernels_.operand);
     const double arithmetic = tokens * depth * columns / (2 * kernels_.lanes * kernels_.per_word);
-    const double reading = uses * reread_cycles(bytes);
-    const auto overlapped = [&](double busy) {
-      return std::max(busy, reading) + 0.2 * std::min(busy, reading);
-    };
-    const double packing = workload_.prepared_layers ? 0 : bytes / 32 + 2 * reread_cycles(bytes);
-    const double packed = overlapped(arithmetic) + packing;
-    const double lying = overlapped(1.15 * arithmetic + tokens * columns);  // a sum across lanes for each
+    const double reading = reread_cycles(bytes);
+    const auto overlapped = [](double a, double b) { return std::max(a, b) + 0.2 * std::min(a, b); };
+    const double packing = workload_.prepared_layers ? 0 : bytes / 64 + 1.5 * reread_cycles(bytes);
+    const double packed = overlapped(arithmetic, uses * reading) + packing;
+    // In place, each result costs a sum across lanes, and the reads are several streams in place of one.
+    const double lying = overlapped(1.15 * arithmetic + tokens * columns, 1.15 * uses * reading);
     pack = forced_.packed.value_or(packed < lying && !workload_.narrow_weights);
     return pack ? packed : lying;
   }

@@ -9,7 +9,7 @@ namespace fused_rnn::cpu {
 
 class PreparedStack {
  public:
-  // Between runs, only the Views' addresses and strides may change, and the weights not at all.
+  // Between runs, only the Views' addresses and row strides may change, and the weights not at all.
   std::vector<Layer> layers;
 
   void run(int pool_size);

@@ -96,7 +96,7 @@ int64_t Share::tokens_in(int64_t begin, int64_t end) const {
 }
 
 void Share::apply_resets(int64_t t, int64_t rows, const Block& h, const Block& c) const {
-  for (int64_t row = 0; sequence_.reset && row < rows; ++row) {
+  for (int64_t row = 0; row < rows; ++row) {
     const int64_t b = batch_row(row);
     if (!resets_before(sequence_, reverse_, t, b, sequence_.lengths ? sequence_.lengths[b] : sequence_.steps))
       continue;

@@ -32,6 +32,20 @@ struct Range {
 // Part `index` of `parts`, cut at multiples of `grain`. It may be empty.
 Range split(int64_t total, int64_t parts, int64_t index, int64_t grain);
 
+// Rows of a tensor with a time axis.
+struct Timeline {
+  Rows first;
+  int64_t stride = 0;  // bytes to a step, or in packed input to a token
+  const TokenOrder* packing = nullptr;
+
+  explicit operator bool() const { return bool(first); }
+  Rows at(int64_t t) const {
+    Rows rows = first;
+    if (first) rows.block.data += (packing ? packing->tokens_before(t) : t) * stride;
+    return rows;
+  }
+};
+
 // Threads are numbered by direction team, then row team, then slice.
 struct Seat {
   int direction_team, row_team, slice;
@@ -69,13 +83,17 @@ class alignas(128) Share {  // on cache lines of its own, since its thread keeps
   int64_t batch_row(int64_t row) const { return job_.order.row_of(first_rank_ + row * rank_stride_); }
 
   // The block's rows in a tensor, from `unit` on.
-  Rows rows_of(const View& view, int64_t unit, int64_t t = 0) const {
+  Rows rows_of(const View& view, int64_t unit) const {
     if (!view) return {};
     const int64_t size = size_of(view.dtype);
-    const int64_t first_token = sequence_.batch_sizes ? job_.order.tokens_before(t) : 0;
-    const int64_t start = t * view.step_stride + first_token * view.row_stride + unit * view.unit_stride;
-    const Block all{static_cast<char*>(view.data) + start * size, view.row_stride * size, 0, view.dtype};
+    const Block all{static_cast<char*>(view.data) + unit * view.unit_stride * size, view.row_stride * size, 0,
+                    view.dtype};
     return index_ ? Rows(all, index_, view.unit_stride) : Rows(by_rank(all), nullptr, view.unit_stride);
+  }
+  Timeline timeline_of(const View& view, int64_t unit) const {
+    const int64_t size = size_of(view.dtype);
+    if (sequence_.batch_sizes) return {rows_of(view, unit), view.row_stride * size, &job_.order};
+    return {rows_of(view, unit), view.step_stride * size};
   }
   Block by_rank(Block all) const {
     all = all.from_row(first_rank_);
@@ -100,18 +118,17 @@ class alignas(128) Share {  // on cache lines of its own, since its thread keeps
     if (to) lanes_.copy(to, from, rows, units);
   }
   void add(const Rows& to, const Rows& from, int64_t rows, int64_t units) const {
-    if (from) lanes_.combine(to, from, {}, true, rows, units);
+    lanes_.combine(to, from, {}, true, rows, units);
   }
   void copy_masked(const Rows& to, const Rows& from, const Rows& mask, int64_t rows, int64_t units) const {
     mask ? lanes_.combine(to, from, mask, false, rows, units) : lanes_.copy(to, from, rows, units);
   }
   // Writes the rows that are alive, and zeroes the others where the tensor has them.
   void write_step(const Rows& to, const Block& from, int64_t rows, int64_t units) const {
-    if (!to) return;
     lanes_.copy(to, from, rows, units);
     if (rows < rows_ && sequence_.lengths) lanes_.copy(to.from_row(rows), {}, rows_ - rows, units);
   }
-  // Zeroes the state, or its adjoint, of the rows that are reset on the way into time t.
+  // Zeroes the state, or its adjoint, of the rows that `reset` cuts on the way into time t.
   void apply_resets(int64_t t, int64_t rows, const Block& h, const Block& c) const;
   Zoneout zoneout_of(int64_t t, int64_t rows, bool is_c, const Block& state, const Block& fresh) const;
   // Norm number `index` (a, e, link) with its gain, and its place in `records` if those are present.

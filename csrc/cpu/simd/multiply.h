@@ -9,7 +9,8 @@ namespace {
 
 struct Tile {
   char* c;
-  const char *a, *b;
+  const char* a[kTileRows];  // if transposed, only the first, with a_stride between words of depth
+  const char* b;
   const char* addend;  // c, the bias with stride 0, or null
   int64_t c_stride, a_stride, b_stride, addend_stride;
   int64_t depth;  // in words
@@ -24,7 +25,10 @@ void multiply_tile(const Tile& tile) {
   constexpr int chains = Rows * Vectors < 3 ? 4 : Rows * Vectors < 6 ? 2 : 1;
   V sums[chains][Rows][Vectors] = {};
 
-  const char *a = tile.a, *b = tile.b;
+  const char *a[Rows], *b = tile.b;
+  FUSED_UNROLL
+  for (int r = 0; r < Rows; ++r) a[r] = Transposed ? tile.a[0] + r * sizeof(Real) : tile.a[r];
+  int64_t along = 0;
   const int64_t a_stride = tile.a_stride, b_stride = tile.b_stride;
   const auto add_word = [&](V(&sum)[Rows][Vectors]) FUSED_LAMBDA {
     V right[Vectors];
@@ -32,12 +36,12 @@ void multiply_tile(const Tile& tile) {
     for (int v = 0; v < Vectors; ++v) right[v] = read<V>(b + v * kVectorBytes);
     FUSED_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const V left = splat(read<Real>(a + r * (Transposed ? int64_t(sizeof(Real)) : a_stride)));
+      const V left = splat(read<Real>(a[r] + along));
       FUSED_UNROLL
       for (int v = 0; v < Vectors; ++v) sum[r][v] = Operands::multiply_add(sum[r][v], left, right[v]);
     }
 
-    a += Transposed ? a_stride : sizeof(Real);
+    along += Transposed ? a_stride : sizeof(Real);
     b += b_stride;
   };
   int64_t left = tile.depth;
@@ -98,46 +102,53 @@ void multiply(const Product& product, const Panels& b) {
   using Real = typename Operands::Real;
   static constexpr TileTable<Operands> table;
   constexpr int64_t lanes = kLanes<Real>, width = kPanelVectors * lanes, word = sizeof(Real);
-  const int64_t rows = product.rows, columns = product.columns;
-  if (rows == 0 || columns == 0) return;
-  const int64_t depth = ceil_div(product.depth, Operands::per_word);
-  const int64_t panels = ceil_div(columns, width), row_tiles = ceil_div(rows, kTileRows);
-  const int64_t depth_blocks = depth <= b.depth_block ? 1 : ceil_div(depth, b.depth_block);
-  const int64_t depth_block = depth_blocks == 1 ? depth : ceil_div(depth, depth_blocks);
-  const bool transposed = product.a_transposed;
-  const int64_t a_row_stride = transposed ? word : product.a.row_stride;
-  const int64_t a_depth_stride = transposed ? product.a.row_stride : word;
-  // Tiles of even height: a low last one would be bound by loads.
-  const int64_t low_height = row_tiles == 1 ? rows : rows / row_tiles,
-                tall_tiles = rows - low_height * row_tiles;
-  // A transposed tile of a is slow to fetch, so it meets many panels before the next one is fetched.
-  const int64_t group = transposed ? greater(1, (256 << 10) / greater(1, depth_block * width * word)) : 1;
+  const int64_t rows = product.rows, depth = ceil_div(product.depth, Operands::per_word);
+  if (rows == 0) return;
+  const bool transposed = product.a_transposed, backwards = product.backwards;
+  const int64_t whole_panels = product.columns / width, tail_columns = product.columns % width;
+  const int64_t panels = whole_panels + (tail_columns > 0), tail_vectors = ceil_div(tail_columns, lanes);
 
   Tile tile;
   tile.c_stride = product.c.row_stride;
   tile.a_stride = product.a.row_stride;
-  for (int64_t block = 0; block < depth_blocks; ++block) {
-    const int64_t k = (product.backwards ? depth_blocks - 1 - block : block) * depth_block;
-    const bool accumulate = product.accumulate || block > 0;
-    tile.depth = lesser(depth_block, depth - k);
+  // Rows [row, row + height) times panels [first, end), over the depth from k on.
+  const auto multiply_strip = [&](int64_t row, int64_t height, int64_t first, int64_t end, int64_t k,
+                                  bool accumulate) FUSED_LAMBDA {
+    if (transposed) tile.a[0] = product.a.at(k) + row * word;
+    for (int64_t r = 0; r < height && !transposed; ++r) tile.a[r] = product.a_row(row + r) + k * word;
     tile.addend_stride = accumulate ? tile.c_stride : 0;
+    for (int64_t i = first; i < end; ++i) {
+      const int64_t panel = backwards ? panels - 1 - i : i, offset = panel * width * word;
+      const bool whole = panel < whole_panels;
+      const int64_t vectors = whole ? kPanelVectors : tail_vectors;
+      tile.last_lanes = whole ? lanes : tail_columns - (tail_vectors - 1) * lanes;
+      tile.b_stride = whole ? b.depth_stride : b.tail_depth_stride;
+      tile.b = (whole ? b.data + panel * b.panel_stride : b.tail) + k * tile.b_stride;
+      tile.c = product.c.at(row) + offset;
+      tile.addend = accumulate ? tile.c : product.bias ? product.bias + offset : nullptr;
+      if (transposed && accumulate) prefetch_tile(tile, height, vectors);
+      table.kernels[transposed][height - 1][vectors - 1](tile);
+    }
+  };
+  if (rows <= kTileRows && depth <= b.depth_block) {
+    tile.depth = depth;
+    return multiply_strip(0, rows, 0, panels, 0, product.accumulate);
+  }
 
+  const int64_t depth_blocks = depth <= b.depth_block ? 1 : ceil_div(depth, b.depth_block);
+  const int64_t depth_block = depth_blocks == 1 ? depth : ceil_div(depth, depth_blocks);
+  // Tiles of even height: a low last one would be bound by loads.
+  const int64_t row_tiles = ceil_div(rows, kTileRows), low_height = rows / row_tiles,
+                tall_tiles = rows % row_tiles;
+  // A tile of a meets as many panels as stay in the cache before the next tile is fetched.
+  const int64_t group = greater(1, (256 << 10) / greater(1, depth_block * width * word));
+  for (int64_t block = 0; block < depth_blocks; ++block) {
+    const int64_t k = (backwards ? depth_blocks - 1 - block : block) * depth_block;
+    tile.depth = lesser(depth_block, depth - k);
     for (int64_t first = 0; first < panels; first += group) {
       for (int64_t row_tile = 0, row = 0; row_tile < row_tiles; ++row_tile) {
         const int64_t height = low_height + (row_tile < tall_tiles);
-        tile.a = product.a.data + row * a_row_stride + k * a_depth_stride;
-        for (int64_t i = first; i < lesser(first + group, panels); ++i) {
-          const int64_t panel = product.backwards ? panels - 1 - i : i, column = panel * width;
-          const int64_t used = lesser(width, columns - column), vectors = ceil_div(used, lanes);
-          tile.last_lanes = used - (vectors - 1) * lanes;
-          tile.b_stride = used == width ? b.depth_stride : b.tail_depth_stride;
-          tile.b = (used == width ? b.data + panel * b.panel_stride : b.tail) + k * tile.b_stride;
-          tile.c = product.c.at(row) + column * word;
-          tile.addend = accumulate ? tile.c : product.bias ? product.bias + column * word : nullptr;
-          if (transposed && accumulate) prefetch_tile(tile, height, vectors);
-
-          table.kernels[transposed][height - 1][vectors - 1](tile);
-        }
+        multiply_strip(row, height, first, lesser(first + group, panels), k, product.accumulate || block > 0);
         row += height;
       }
     }

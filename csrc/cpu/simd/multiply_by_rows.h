@@ -19,7 +19,7 @@ FUSED_INLINE void dot_tile(const Product& product, int64_t row, int64_t column, 
   constexpr int lanes = kLanes<Real>;
   const char *left_rows[Rows], *right_rows[Columns];
   FUSED_UNROLL
-  for (int r = 0; r < Rows; ++r) left_rows[r] = product.a.at(row + r);
+  for (int r = 0; r < Rows; ++r) left_rows[r] = product.a_row(row + r);
   FUSED_UNROLL
   for (int n = 0; n < Columns; ++n) right_rows[n] = b + lesser(n, count - 1) * b_stride;
 
