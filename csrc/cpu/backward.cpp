@@ -81,6 +81,8 @@ void BackwardShare::run() {
 
 void BackwardShare::run_block() {
   h_mask_ = rows_of(direction_->dropout_mask, outputs_.begin);
+  input_ = timeline_of(layer_.input, 0);
+  d_input_ = timeline_of(targets_->input, inputs_.begin);
   d_output_ = timeline_of(given_->output, outputs_.begin);
   d_h_states_ = timeline_of(given_->h_states, outputs_.begin);
   d_c_states_ = timeline_of(given_->c_states, units_.begin);
@@ -201,12 +203,25 @@ void BackwardShare::publish_gates(const Block& chunk, const Block& own, int begi
   }
 }
 
+// What the step before this one will read, and what the chunk's products will touch of this one.
+const Lookahead* BackwardShare::look_ahead(int64_t step, int64_t rows) {
+  lookahead_.count = 0;
+  if (step > 0) {
+    look_at_records(lookahead_, time(step - 1));
+    look_at(lookahead_, d_output_.at(time(step - 1)), alive(time(step - 1)), outputs_.size);
+  }
+  look_at(lookahead_, input_.at(time(step)), rows, spec_.input_size);
+  look_at(lookahead_, d_input_.at(time(step)), rows, inputs_.size);
+  return &lookahead_;
+}
+
 void BackwardShare::retreat_through_recurrence(int64_t step, int64_t rows, int64_t token) {
   recurrent_weights_.multiply({.c = h_mask_ ? d_masked_ : d_h_,
                                .a = d_e_.from_row(token),
                                .rows = rows,
                                .accumulate = traits_.reads_h && !h_mask_,
-                               .backwards = bool(step & 1)});
+                               .backwards = bool(step & 1),
+                               .lookahead = looks_ahead(rows) ? look_ahead(step, rows) : nullptr});
   if (h_mask_) lanes_.combine(d_h_, d_masked_, h_mask_, traits_.reads_h, rows, outputs_.size);
 }
 

@@ -36,6 +36,7 @@ class BackwardShare : private Share {
   void retreat_second_stage(const Stage& u, Stage& d, int64_t rows, int64_t token, const Block& records);
   void publish_gates(const Stage& d, int64_t rows, int64_t token, const Block& records);
   void publish_gates(const Block& chunk, const Block& own, int begin, int end, int64_t rows) const;
+  const Lookahead* look_ahead(int64_t step, int64_t rows);
   void retreat_through_recurrence(int64_t step, int64_t rows, int64_t token);
 
   void allocate_chunk_buffers(Arena& arena);
@@ -62,7 +63,8 @@ class BackwardShare : private Share {
   Block own_d_a_, own_d_e_;        // this slice as reals, where those cannot take it directly
   Block sums_[kWeightCount];       // the vectors' gradients within a chunk
   Stage stage_, adjoint_;          // a step changes only what moves with time
-  Timeline d_output_, d_h_states_, d_c_states_;
+  Lookahead lookahead_;
+  Timeline input_, d_input_, d_output_, d_h_states_, d_c_states_;
   Rows h_mask_;
 
   Range inputs_;  // this slice of I

@@ -44,8 +44,8 @@ void BackwardShare::finish_chunk(const Chunk& chunk) {
 
   if (inputs_.size > 0) write_input_gradient(chunk);
   if (wanted[kWeightIh]) {
-    const Timeline input = timeline_of(layer_.input, 0);
-    gather_operand(chunk, chunk.begin, spec_.input_size, {}, [&](int64_t t, int64_t) { return input.at(t); });
+    gather_operand(chunk, chunk.begin, spec_.input_size, {},
+                   [&](int64_t t, int64_t) { return input_.at(t); });
     add_matrix_gradient(kWeightIh, 0, traits_.gates * hidden, d_a_);
   }
   if (wanted[kWeightHh]) {
@@ -70,11 +70,11 @@ void BackwardShare::finish_chunk(const Chunk& chunk) {
 
 void BackwardShare::write_input_gradient(const Chunk& chunk) {
   input_weights_.multiply({.c = d_x_, .a = d_a_, .rows = chunk.tokens});
-  const Timeline d_input = timeline_of(targets_->input, inputs_.begin);
+
   Block d_x = d_x_;
   for (int64_t step = chunk.begin; step < chunk.end; ++step) {
     const int64_t t = time(step), rows = alive(t);
-    const Rows target = d_input.at(t);
+    const Rows target = d_input_.at(t);
     targets_->adds_to_input ? add(target, d_x, rows, inputs_.size)
                             : write_step(target, d_x, rows, inputs_.size);
     d_x = d_x.from_row(rows);

@@ -110,7 +110,8 @@ void ForwardShare::copy_state(const Block& checkpoint, bool restore) const {
 
 void ForwardShare::run_steps(int64_t begin, int64_t end, Block replayed) {
   h_mask_ = rows_of(direction_->dropout_mask, outputs_.begin);
-  const Timeline output = timeline_of(direction_->output, outputs_.begin);
+  input_ = timeline_of(layer_.input, 0);
+  output_ = timeline_of(direction_->output, outputs_.begin);
   const Timeline h_states = timeline_of(direction_->h_states, outputs_.begin);
   const Timeline c_states = timeline_of(direction_->c_states, units_.begin);
   const bool saves_checkpoints = layer_.saving == Saving::checkpoints && !replayed;
@@ -120,7 +121,7 @@ void ForwardShare::run_steps(int64_t begin, int64_t end, Block replayed) {
       const int64_t t = time(step), rows = alive(t);
       if (saves_checkpoints && step % kCheckpointSteps == 0) copy_state(checkpoint(step), false);
       if (rows > 0) advance(step, rows, a, layer_.saving == Saving::records ? saved_records(t) : replayed);
-      if (output) write_step(output.at(t), h_, rows, outputs_.size);
+      if (output_) write_step(output_.at(t), h_, rows, outputs_.size);
       if (h_states) write_step(h_states.at(t), h_, rows, outputs_.size);
       if (c_states) write_step(c_states.at(t), c_, rows, units_.size);
       a = a.from_row(rows);
@@ -133,12 +134,12 @@ void ForwardShare::run_steps(int64_t begin, int64_t end, Block replayed) {
 // steps fit.
 int64_t ForwardShare::hoist_chunk(int64_t begin, int64_t limit) {
   const int64_t stride = job_.plan.chunk_steps;
-  const Timeline input = timeline_of(layer_.input, 0);
+
   int64_t end = begin, tokens = 0;
   do {
     for (const int64_t stop = std::min(end + stride, limit); end < stop; ++end) {
       const int64_t t = time(end), rows = alive(t);
-      const Rows x = input.at(t);
+      const Rows x = input_.at(t);
       for (int64_t row = 0; x_rows_ && row < rows; ++row) x_rows_[tokens + row] = x.at(row);
       if (x_) copy(x_.from_row(tokens), x, rows, spec_.input_size);
       tokens += rows;
@@ -154,23 +155,39 @@ const char* ForwardShare::product_bias(Weight which, int gate) const {
   return spec_.layer_norm ? nullptr : vectors_[which].from_gate(gate).data;
 }
 
+// What this step will write, and what the next chunk will read in its place.
+const Lookahead* ForwardShare::look_ahead(int64_t step, int64_t rows) {
+  const int64_t later = step + job_.plan.chunk_steps;
+  lookahead_.count = 0;
+  look_at_records(lookahead_, time(step));
+  look_at(lookahead_, output_.at(time(step)), rows, outputs_.size);
+  if (later < sequence_.steps)
+    look_at(lookahead_, input_.at(time(later)), alive(time(later)), spec_.input_size);
+  return &lookahead_;
+}
+
 void ForwardShare::advance(int64_t step, int64_t rows, const Block& a, const Block& records) {
   const Record& record = job_.record;
   const int64_t t = time(step), units = units_.size;
   const bool backwards = step & 1;
   if (sequence_.reset) apply_resets(t, rows, h_, c_);
   const Block whole_h = publish(h_exchange_, h_, outputs_, h_mask_, rows);
-  if (records) {
-    copy(records.from_unit(record.h + outputs_.begin), h_, rows, outputs_.size);
-    if (c_) copy(field(records, record.c), c_, rows, units);
-  }
+  const Lookahead* lookahead = looks_ahead(rows) ? look_ahead(step, rows) : nullptr;
   barrier_.wait();
   if (step == 0 && !direction_->h0) {
     const Block bias = spec_.layer_norm ? Block{} : vectors_[kBiasHh];
     copy(e_, bias, rows, traits_.first_gates * units);
   } else {
-    recurrent_weights_.multiply(
-        {.c = e_, .a = whole_h, .rows = rows, .bias = product_bias(kBiasHh), .backwards = backwards});
+    recurrent_weights_.multiply({.c = e_,
+                                 .a = whole_h,
+                                 .rows = rows,
+                                 .bias = product_bias(kBiasHh),
+                                 .backwards = backwards,
+                                 .lookahead = lookahead});
+  }
+  if (records) {
+    copy(records.from_unit(record.h + outputs_.begin), h_, rows, outputs_.size);
+    if (c_) copy(field(records, record.c), c_, rows, units);
   }
 
   if (spec_.layer_norm) {

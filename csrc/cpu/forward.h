@@ -30,6 +30,7 @@ class ForwardShare : private Share {
   void copy_state(const Block& checkpoint, bool restore) const;
   void run_steps(int64_t begin, int64_t end, Block replayed);
   int64_t hoist_chunk(int64_t begin, int64_t limit);
+  const Lookahead* look_ahead(int64_t step, int64_t rows);
   void advance(int64_t step, int64_t rows, const Block& a, const Block& records);
   void run_second_stage(int64_t rows, const Block& records, bool backwards);
 
@@ -43,7 +44,9 @@ class ForwardShare : private Share {
   Block linked_;
   Stage stage_;  // a step changes only what moves with time
   Exchange h_exchange_, link_exchange_, projection_exchange_;
+  Timeline input_, output_;
   Rows h_mask_;
+  Lookahead lookahead_;
 };
 
 }  // namespace fused_rnn::cpu

@@ -54,6 +54,16 @@ struct Panels {
   int64_t depth_block;  // how much depth to finish, over all columns, before moving on
 };
 
+// Memory that the passes around a product are about to stream through. The product has time to fetch it.
+struct Lookahead {
+  struct Span {
+    const char* data;
+    int64_t bytes;
+  };
+  Span spans[4];
+  int count = 0;
+};
+
 // c = a b + (c, bias or nothing). c and bias are reals; a has the operand type.
 struct Product {
   Block c, a;
@@ -63,6 +73,8 @@ struct Product {
   bool a_transposed = false;            // a's rows run along the depth
   bool backwards = false;               // walk b from its end, where the previous product left the cache
   const char* const* a_rows = nullptr;  // the addresses of a's rows, in place of `a`
+
+  const Lookahead* lookahead = nullptr;
 
   FUSED_INLINE const char* a_row(int64_t row) const { return a_rows ? a_rows[row] : a.at(row); }
 };

@@ -11,7 +11,8 @@ namespace fused_rnn::cpu {
 namespace {
 
 // Costs in cycles and bandwidths in bytes per cycle and core, measured on Zen 5. Only their ratios matter.
-constexpr double kStartThreads = 10000, kBarrier = 1500, kSharedLine = 6, kActivation = 10, kStep = 150;
+constexpr double kStartThreads = 12000, kBarrier = 1500, kSharedLine = 6, kActivation = 10, kStep = 150;
+constexpr double kNeighbourRows = 600;  // a step: prefetchers take lines from the next team's rows
 constexpr double kL1Bandwidth = 110, kL2Bandwidth = 52, kL3Bandwidth = 26;
 constexpr int64_t kMostBlockRows = 96;
 
@@ -60,6 +61,9 @@ class Planner {
     const double shared_lines =
         tokens * spec_.output_size * size_of(kernels_.operand) / 64 * (slices - 1) / slices;
     double waiting = slices > 1 ? meetings * kBarrier + shared_lines * kSharedLine : 0;
+    if (row_teams > 1) waiting += steps * kNeighbourRows;
+    const double streamed = spec_.input_size + spec_.output_size + workload_.training * (gates_ + 2) * units;
+    plan.prefetch = tokens * streamed * size_of(spec_.dtype) > l2_bytes();
     if (workload_.training) {
       const double gradient_bytes = (spec_.input_size + depth) * columns * size_of(real_of(spec_.dtype));
       cycles = 3 * cycles + chunks * reread_cycles(gradient_bytes) / 2;

@@ -23,6 +23,7 @@ struct Plan {
   int64_t block_rows;   // rows that a team takes through the whole sequence together
   int64_t chunk_steps;  // steps per input product and weight gradient: divides, or is a multiple of, 8
   bool pack_input, pack_recurrent;  // else the weights are read as they lie
+  bool prefetch;                    // the sequence is too large to stay in the cache
   double cycles;                    // the estimate that chose this plan
 
   int threads() const { return direction_teams * row_teams * unit_slices; }

@@ -135,6 +135,18 @@ class alignas(128) Share {  // on cache lines of its own, since its thread keeps
   enum NormIndex { kNormA, kNormE, kNormLink };
   Norm norm_of(NormIndex index, int64_t rows, const Block& x, const Block& records) const;
 
+  bool looks_ahead(int64_t rows) const { return job_.plan.prefetch && 2 * rows > products_.tile_rows; }
+  // Only adjacent rows are fetched: what lies between others may be another thread's.
+  static void look_at(Lookahead& lookahead, const Rows& rows, int64_t count, int64_t units) {
+    const int64_t bytes = units * size_of(rows.block.dtype);
+    if (!rows || rows.index || rows.block.row_stride != bytes) return;
+    lookahead.spans[lookahead.count++] = {rows.block.data, count * bytes};
+  }
+  void look_at_records(Lookahead& lookahead, int64_t t) const {
+    if (layer_.saving == Saving::records && slices_ == 1)
+      look_at(lookahead, saved_records(t), alive(t), job_.record.size);
+  }
+
   Block real_rows(Arena& arena, int64_t gates, int64_t units) const {
     return arena.rows(job_.plan.block_rows, gates, units, real_);
   }

@@ -15,6 +15,8 @@ struct Tile {
   int64_t c_stride, a_stride, b_stride, addend_stride;
   int64_t depth;  // in words
   int last_lanes;
+  const char* ahead;  // prefetched, one address for each word of depth
+  int64_t ahead_stride;
 };
 
 template <class Operands, int Rows, int Vectors, bool Transposed>
@@ -28,6 +30,8 @@ void multiply_tile(const Tile& tile) {
   const char *a[Rows], *b = tile.b;
   FUSED_UNROLL
   for (int r = 0; r < Rows; ++r) a[r] = Transposed ? tile.a[0] + r * sizeof(Real) : tile.a[r];
+  const char* ahead = tile.ahead;
+  const int64_t ahead_stride = tile.ahead_stride;
   int64_t along = 0;
   const int64_t a_stride = tile.a_stride, b_stride = tile.b_stride;
   const auto add_word = [&](V(&sum)[Rows][Vectors]) FUSED_LAMBDA {
@@ -41,6 +45,7 @@ void multiply_tile(const Tile& tile) {
       for (int v = 0; v < Vectors; ++v) sum[r][v] = Operands::multiply_add(sum[r][v], left, right[v]);
     }
 
+    if constexpr (!Transposed && 2 * Rows > kTileRows) __builtin_prefetch(ahead, 0, 2), ahead += ahead_stride;
     along += Transposed ? a_stride : sizeof(Real);
     b += b_stride;
   };
@@ -88,6 +93,30 @@ struct TileTable {
   }
 };
 
+// Deals a Lookahead out to the tiles, evenly over `words` of their depth. Prefetches in bursts between
+// tiles would stall as long as the misses that they replace.
+class Prefetcher {
+ public:
+  FUSED_INLINE Prefetcher(const Lookahead* lookahead, int64_t words) {
+    if (!lookahead) return;
+    next_ = lookahead->spans, end_ = next_ + lookahead->count;
+    for (const Lookahead::Span* span = next_; span < end_; ++span) stride_ += span->bytes;
+    stride_ = lesser(64, ceil_div(stride_, greater(words, 1)));
+  }
+
+  FUSED_INLINE void assign(Tile& tile) {
+    if (current_.bytes <= 0 && next_ < end_) current_ = *next_++;
+    tile.ahead = current_.bytes > 0 ? current_.data : tile.c;
+    tile.ahead_stride = current_.bytes > 0 ? stride_ : 0;
+    current_.data += tile.depth * tile.ahead_stride, current_.bytes -= tile.depth * tile.ahead_stride;
+  }
+
+ private:
+  Lookahead::Span current_{};
+  const Lookahead::Span *next_ = nullptr, *end_ = nullptr;
+  int64_t stride_ = 0;
+};
+
 // A weight's gradient is read once in a long while, so it is far away.
 FUSED_INLINE void prefetch_tile(const Tile& tile, int64_t rows, int64_t vectors) {
   for (int64_t row = 0; row < rows; ++row) {
@@ -108,6 +137,7 @@ void multiply(const Product& product, const Panels& b) {
   const int64_t whole_panels = product.columns / width, tail_columns = product.columns % width;
   const int64_t panels = whole_panels + (tail_columns > 0), tail_vectors = ceil_div(tail_columns, lanes);
 
+  Prefetcher prefetcher(product.lookahead, depth * (panels * ceil_div(rows, kTileRows) - 1));
   Tile tile;
   tile.c_stride = product.c.row_stride;
   tile.a_stride = product.a.row_stride;
@@ -126,6 +156,7 @@ void multiply(const Product& product, const Panels& b) {
       tile.b = (whole ? b.data + panel * b.panel_stride : b.tail) + k * tile.b_stride;
       tile.c = product.c.at(row) + offset;
       tile.addend = accumulate ? tile.c : product.bias ? product.bias + offset : nullptr;
+      prefetcher.assign(tile);
       if (transposed && accumulate) prefetch_tile(tile, height, vectors);
       table.kernels[transposed][height - 1][vectors - 1](tile);
     }
