@@ -14,7 +14,8 @@ struct Gru {
                                      .first_kept = ResetAfter ? 4 : 2,
                                      .link = ResetAfter ? Link::none : Link::product,
                                      .reads_h = true,
-                                     .separate_e = ResetAfter};
+                                     .separate_e = ResetAfter,
+                                     .takes_norm = ResetAfter};
   enum { R, Z, N, Recurrent };
 
   template <class V>

@@ -14,7 +14,8 @@ struct Lstm {
                                      .first_kept = 4,
                                      .link = Norm ? Link::normalize : Link::none,
                                      .has_c = true,
-                                     .has_peephole = Peephole};
+                                     .has_peephole = Peephole,
+                                     .takes_norm = Norm};
   enum { I, F, G, O, Squashed };
   enum { PeepI, PeepF, PeepO };
 

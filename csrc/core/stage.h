@@ -36,6 +36,7 @@ struct CellTraits {
   bool has_peephole = false;
   bool reads_h = false;     // h reaches next_h outside W_hh, so d.h is written
   bool separate_e = false;  // d.e differs from d.a, so it is written too
+  bool takes_norm = false;  // a layer may normalise its a and e
 };
 
 template <class V>

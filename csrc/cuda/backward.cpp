@@ -20,6 +20,7 @@ class BackwardLoop : public TimeLoop<BackwardParams> {
       track.d_c_states = in_layer_dtype(given.c_states, spec.hidden_size);
       track.d_h0 = given.h0;
       track.d_c0 = given.c0;
+      params.has_extras |= given.h_states || given.c_states;
       if (given.h0 || given.c0) reaches_initial_state_ = true;
       job.copy_rows(given.h_n, h.batch(d), spec.output_size);
       if (job.traits.has_c) job.copy_rows(given.c_n, c.batch(d), spec.hidden_size);
@@ -36,13 +37,11 @@ class BackwardLoop : public TimeLoop<BackwardParams> {
     std::copy_n(adjoints.row_sums_at, kWeightCount, params.row_sums_at);
     params.row_sums_stride = int(adjoints.row_sums.stride);
     point(&BackwardTrack::row_sums, adjoints.row_sums);
+    enter(chunk, records);
     for (int d = 0; d < spec.directions; ++d) {
-      const Span span = job.span(chunk, d);
-      BackwardTrack& track = params.tracks[d];
-      track.records = records[d];
-      track.d_a = Job::token_rows(adjoints.a, d, span);
-      track.d_e = Job::token_rows(adjoints.e, d, span);
-      track.d_projected = Job::token_rows(adjoints.projected, d, span);
+      params.tracks[d].d_a = token_rows(adjoints.a.batch(d));
+      params.tracks[d].d_e = token_rows(adjoints.e.batch(d));
+      params.tracks[d].d_projected = token_rows(adjoints.projected.batch(d));
     }
     const int64_t last = chunk.first + chunk.steps - 1;
     const bool finishes = chunk.first == 0 && reaches_initial_state_;
@@ -55,9 +54,12 @@ class BackwardLoop : public TimeLoop<BackwardParams> {
   // Autograd gives that dtype; only a direct call of the op can give another.
   View in_layer_dtype(const View& gradient, int64_t width) {
     if (!gradient || gradient.dtype == spec.dtype) return gradient;
-    const Span all = job.span({0, job.layer.sequence.steps}, 0);
-    const Matrix converted{job.device.allocate(all.tokens * width * size_of(spec.dtype)), spec.dtype, width};
-    job.copy_tokens(gradient, all, converted, width);
+    const int64_t bytes = job.layer.sequence.tokens * width * size_of(spec.dtype);
+    const Matrix converted{job.device.allocate(bytes), spec.dtype, width};
+    for (int64_t index = 0; index < job.chunk_count(plan); ++index) {
+      const Span span = job.span(job.chunk(plan, index), 0);
+      job.copy_tokens(gradient, span, converted.from_row(span.first_token), width);
+    }
     return job.sequence_view(converted);
   }
 
@@ -72,7 +74,7 @@ class BackwardLoop : public TimeLoop<BackwardParams> {
       job.multiply_step(step, operand.shifted(first_width), weight_hh.from_row(first_width), d_link_, hidden,
                         hidden);
     }
-    launch_rows(kernels_.cell, step);
+    launch_rows(kernels_.cell, step, spec.layer_norm);
     if (step > 0 || reaches_initial_state_) {
       job.multiply_step(step, operand, weight_hh, product, spec.output_size, first_width);
     }
@@ -97,11 +99,10 @@ class Recomputer {
   Records run(Chunk chunk) {
     Records records;
     for (int d = 0; d < job_.spec.directions; ++d) {
-      records[d] = Job::token_rows(buffer_, d, job_.span(chunk, d));
-      loop_.record_to(d, records[d]);
+      records.at(d) = buffer_.batch(d);
       loop_.set_state(d, job_.checkpoint(d, chunk, false), job_.checkpoint(d, chunk, true));
     }
-    loop_.run(chunk);
+    loop_.run(chunk, records);
     return records;
   }
 
@@ -121,8 +122,7 @@ void run_backward(Device& device, const Layer& layer, const LayerGradients& want
   Gradients gradients(job, loop.plan, wanted, recomputer ? recomputer->gate_buffer() : Matrix{});
   for (int64_t index = job.chunk_count(loop.plan) - 1; index >= 0; --index) {
     const Chunk chunk = job.chunk(loop.plan, index);
-    const Records records =
-        recomputer ? recomputer->run(chunk) : Records{job.saved_records(0), job.saved_records(1)};
+    const Records records = recomputer ? recomputer->run(chunk) : job.saved_records(chunk);
     loop.run(chunk, records, gradients.adjoints());
     gradients.add(chunk, records);
   }

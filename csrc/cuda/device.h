@@ -25,6 +25,7 @@ struct Kernel {
 struct Launch {
   int64_t blocks_x = 1, blocks_y = 1;
   int threads = 0, shared_bytes = 0;
+  int blocks_z = 1;
   int cluster_size = 0;      // along x; 0 for no clusters
   bool cooperative = false;  // blocks wait for each other
   bool early_start = false;  // may begin while the kernel before it runs: see wait_for_previous_launch

@@ -9,11 +9,11 @@ ForwardLoop::ForwardLoop(Job& work)
   for (int d = 0; d < spec.directions; ++d) {
     const Direction& direction = job.layer.directions[d];
     ForwardTrack& track = params.tracks[d];
-    track.output = direction.output;
     track.h_n = direction.h_n;
     track.c_n = direction.c_n;
     track.h_states = direction.h_states;
     track.c_states = direction.c_states;
+    params.has_extras |= direction.h_states || direction.c_states;
     if (direction.h0) starts_from_zero_ = false;
   }
   if (!is_stepwise()) return;
@@ -23,7 +23,13 @@ ForwardLoop::ForwardLoop(Job& work)
 
 void ForwardLoop::set_state(int direction, const View& new_h, const View& new_c) {
   job.copy_rows(new_h, h.batch(direction), spec.output_size);
-  job.copy_rows(new_h, operand.batch(direction), spec.output_size, params.tracks[direction].dropout_mask);
+  job.copy({.from = new_h,
+            .to = operand.batch(direction).view(),
+            .rows = job.batch,
+            .width = int(spec.output_size),
+            .padded_width = plan.operand_stride,
+            .mask = params.tracks[direction].dropout_mask,
+            .to_tf32 = plan.tiling.tensor_cores && spec.dtype == DType::float32});
   if (job.traits.has_c) job.copy_rows(new_c, c.batch(direction), spec.hidden_size);
 }
 
@@ -38,10 +44,16 @@ void ForwardLoop::save_checkpoint(Chunk chunk) {
   }
 }
 
-void ForwardLoop::run(Chunk chunk) {
+void ForwardLoop::run(Chunk chunk, const Records& records) {
+  enter(chunk, records);
   for (int d = 0; d < spec.directions; ++d) {
     const Span span = job.span(chunk, d);
-    params.tracks[d].a = Job::token_rows(a_, d, span);
+    // The ops allocate the output, so its tokens are evenly spaced.
+    if (const View& view = job.layer.directions[d].output) {
+      const Matrix output{view.data, view.dtype, view.row_stride};
+      params.tracks[d].output = token_rows(output.from_row(span.first_token));
+    }
+    params.tracks[d].a = token_rows(a_.batch(d));
     job.multiply({job.inputs(plan, span, false), weight_ih_.of[d].transposed(), a_.batch(d), span.tokens,
                   job.gate_width, spec.input_size});
   }
@@ -55,7 +67,7 @@ void ForwardLoop::run_step(int64_t step) {
   if (!params.zero_product) {
     job.multiply_step(step, operand, weight_hh.transposed(), product, first_width, spec.output_size);
   }
-  launch_rows(kernels_.cell, step);
+  launch_rows(kernels_.cell, step, spec.layer_norm);
   if (job.traits.link == Link::product) {
     job.multiply_step(step, inner_operand, weight_hh.from_row(first_width).transposed(), inner_product,
                       hidden, hidden);
@@ -70,19 +82,16 @@ void ForwardLoop::run_step(int64_t step) {
 void run_forward(Device& device, const Layer& layer, Schedules schedules) {
   Job job(device, layer, schedules);
   if (layer.sequence.lengths) {
-    job.launch(length_check_kernel(),
-               {.blocks_x = ceil_div(job.batch, kUtilityThreads), .threads = kUtilityThreads},
-               job.timeline.sequence);
+    job.launch(length_check_kernel(), utility_launch(job.batch), job.timeline.sequence);
   }
   ForwardLoop loop(job);
   for (int d = 0; d < layer.spec.directions; ++d) {
     loop.set_state(d, layer.directions[d].h0, layer.directions[d].c0);
-    if (layer.saving == Saving::records) loop.record_to(d, job.saved_records(d));
   }
   for (int64_t index = 0; index < job.chunk_count(loop.plan); ++index) {
     const Chunk chunk = job.chunk(loop.plan, index);
     if (layer.saving == Saving::checkpoints) loop.save_checkpoint(chunk);
-    loop.run(chunk);
+    loop.run(chunk, layer.saving == Saving::records ? job.saved_records(chunk) : Records{});
   }
 }
 

@@ -17,8 +17,7 @@ class ForwardLoop : public TimeLoop<ForwardParams> {
 
   void set_state(int direction, const View& new_h, const View& new_c);
   void save_checkpoint(Chunk chunk);
-  void record_to(int direction, const TokenRows& records) { params.tracks[direction].records = records; }
-  void run(Chunk chunk);
+  void run(Chunk chunk, const Records& records);  // records without data are not written
 
  private:
   void run_step(int64_t step);

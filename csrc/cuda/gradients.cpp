@@ -93,12 +93,9 @@ void Gradients::add_input(int direction, const Span& span) {
                  .accumulate = input_is_zeroed_ || direction > 0});
 }
 
-void Gradients::add_matrices(int direction, const Span& span, const TokenRows& records) {
+void Gradients::add_matrices(int direction, const Span& span, const Matrix& records) {
   void* const* results = wanted_.directions[direction].weights;
-  const auto recorded = [&](int64_t field) {
-    return Matrix{records.at<char>(span.first_token, field), spec_.dtype,
-                  records.row_bytes / size_of(spec_.dtype)};
-  };
+  const auto recorded = [&](int64_t field) { return records.shifted(field / size_of(spec_.dtype)); };
   // The weight's rows [first, end) get those columns of the adjoint times the operand.
   const auto add_rows = [&](Weight which, int64_t first, int64_t end, const Matrix& adjoint,
                             const Matrix& operand) {

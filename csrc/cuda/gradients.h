@@ -6,8 +6,6 @@
 
 namespace fused_rnn::cuda {
 
-using Records = std::array<TokenRows, 2>;
-
 // What the time loop writes. See BackwardTrack.
 struct Adjoints {
   Matrix a, e, projected;  // (D, chunk tokens, width)
@@ -28,7 +26,7 @@ class Gradients {
   bool is_wanted(Weight which) const;
   void lay_out_row_sums();
   void add_input(int direction, const Span& span);
-  void add_matrices(int direction, const Span& span, const TokenRows& records);
+  void add_matrices(int direction, const Span& span, const Matrix& records);
   Matrix dropped_h(int direction, const Span& span, const Matrix& h);
   void sum_columns(const std::vector<ColumnSum>& sums);
   void launch_sums(const std::vector<ColumnSum>& sums);

@@ -6,8 +6,8 @@
 namespace fused_rnn::cuda {
 namespace {
 
-// Kernels index rows and units with 32 bits, and tokens with 64.
-constexpr int64_t kMaxExtent = 1 << 27;
+// Kernels count steps, a chunk's tokens and a record's bytes in 32 bits. Offsets into buffers have 64.
+constexpr int64_t kMaxExtent = 1 << 27, kMaxHidden = 1 << 22;
 
 // Below these, a copy that only makes cuBLAS faster costs more than it gives.
 constexpr int64_t kTokensWorthCopying = 256, kStepsWorthCopying = 4;
@@ -27,10 +27,12 @@ Job::Job(Device& gpu, const Layer& work, Schedules schedules)
       real(real_of(spec.dtype)),
       batch(work.sequence.batch),
       gate_width(traits.gates * spec.hidden_size),
-      timeline{.sequence = work.sequence},
+      timeline{.sequence = work.sequence, .is_cut = work.sequence.lengths || work.sequence.reset},
       schedules_(schedules) {
-  if (std::max({batch, spec.input_size, spec.hidden_size, spec.output_size}) >= kMaxExtent) {
-    throw std::runtime_error("fused_rnn: on CUDA, the batch size and each layer size must be below 2**27");
+  if (std::max({layer.sequence.steps, batch, spec.input_size}) >= kMaxExtent ||
+      spec.hidden_size >= kMaxHidden) {
+    throw std::runtime_error(
+        "fused_rnn: on CUDA, steps, batch and input size must be below 2**27, and hidden size below 2**22");
   }
   timeline.sequence.batch_sizes = nullptr;
   if (layer.sequence.batch_sizes) upload_first_tokens();
@@ -47,8 +49,7 @@ void Job::upload_first_tokens() {
     UploadParams params{.to = table + at,
                         .count = int(std::min<int64_t>(count - at, UploadParams::kCapacity))};
     std::copy_n(&first_tokens_[at], params.count, params.values);
-    launch(upload_kernel(), {.blocks_x = ceil_div(params.count, kUtilityThreads), .threads = kUtilityThreads},
-           params);
+    launch(upload_kernel(), utility_launch(params.count), params);
   }
 }
 
@@ -77,13 +78,13 @@ Matrix Job::allocate_dense(DType dtype, int64_t rows, int64_t width) {
   return {device.allocate(spec.directions * rows * width * size_of(dtype)), dtype, width, rows * width};
 }
 
-TokenRows Job::token_rows(const Matrix& buffer, int direction, const Span& span) {
-  return {static_cast<char*>(buffer.batch(direction).data), buffer.stride * size_of(buffer.dtype),
-          span.first_token, span.first_token + span.tokens};
-}
-
-TokenRows Job::saved_records(int direction) const {
-  return {static_cast<char*>(layer.directions[direction].saved), record.bytes, 0, layer.sequence.tokens};
+Records Job::saved_records(Chunk chunk) const {
+  Records records;
+  for (int d = 0; d < spec.directions; ++d) {
+    const Matrix all{layer.directions[d].saved, spec.dtype, record.bytes / size_of(spec.dtype)};
+    records.at(d) = all.from_row(span(chunk, d).first_token);
+  }
+  return records;
 }
 
 // Only the checkpoints that begin a chunk are used.
@@ -98,13 +99,8 @@ void Job::copy(const Copy& job) {
   copies_.jobs[copy_count_++] = job;
 }
 
-void Job::copy_rows(const View& from, const Matrix& to, int64_t width, const void* mask) {
-  copy({.from = from,
-        .to = to.view(),
-        .rows = batch,
-        .width = int(width),
-        .padded_width = int(to.stride),
-        .mask = mask});
+void Job::copy_rows(const View& from, const Matrix& to, int64_t width) {
+  copy({from, to.view(), batch, int(width), int(to.stride)});
 }
 
 void Job::copy_tokens(const View& from, const Span& span, const Matrix& to, int64_t width, const void* mask) {
@@ -127,7 +123,7 @@ void Job::flush_copies() {
                      std::max<int64_t>(job.times, 1) * job.rows * ceil_div(job.padded_width, kCopyColumns));
   }
   copies_.timeline = timeline;
-  const Launch shape{ceil_div(warps * kWarpSize, kUtilityThreads), copy_count_, kUtilityThreads};
+  const Launch shape = utility_launch(warps * kWarpSize, copy_count_);
   copy_count_ = 0;
   device.launch(copy_kernel(real), shape, copies_);
 }

@@ -19,6 +19,9 @@ struct Span {
   int64_t first_time, times, first_token, tokens;
 };
 
+// A chunk's records in each direction, as rows of the layer's dtype.
+using Records = std::array<Matrix, 2>;
+
 // One weight matrix of every direction.
 struct WeightMatrices {
   std::array<Matrix, 2> of;
@@ -44,14 +47,13 @@ class Job {
   Matrix allocate(DType dtype, int64_t rows, int64_t width);
   // The same, without padding.
   Matrix allocate_dense(DType dtype, int64_t rows, int64_t width);
-  static TokenRows token_rows(const Matrix& buffer, int direction, const Span& span);
   View sequence_view(const Matrix& tokens) const;
-  TokenRows saved_records(int direction) const;
+  Records saved_records(Chunk chunk) const;
   View checkpoint(int direction, Chunk chunk, bool is_c) const;
 
   // Copies wait for each other, to share a launch. Whatever else goes through a Job flushes them first.
   void copy(const Copy& job);
-  void copy_rows(const View& from, const Matrix& to, int64_t width, const void* mask = nullptr);
+  void copy_rows(const View& from, const Matrix& to, int64_t width);
   void copy_tokens(const View& from, const Span& span, const Matrix& to, int64_t width,
                    const void* mask = nullptr);
   void flush_copies();

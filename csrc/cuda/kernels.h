@@ -6,7 +6,7 @@
 
 namespace fused_rnn::cuda {
 
-// Stepwise kernels take B * segments blocks for each direction, and reduce through this much shared memory.
+// Stepwise kernels take a grid of (B, D, blocks per row). Layer norm sums through this much shared memory.
 constexpr int kMaxRowThreads = 512;
 constexpr int kRowSharedBytes = 4 * (kMaxRowThreads / kWarpSize) * sizeof(double);
 
@@ -33,6 +33,10 @@ TileKernels persistent_kernels(const Spec& spec);
 
 constexpr int kUtilityThreads = 256;
 
+inline Launch utility_launch(int64_t threads, int64_t blocks_y = 1) {
+  return {ceil_div(threads, kUtilityThreads), blocks_y, kUtilityThreads};
+}
+
 // Converts `width` columns and zeroes the rest of `padded_width`. An absent source gives zeros.
 struct Copy {
   View from, to;
@@ -41,6 +45,7 @@ struct Copy {
   const void* mask = nullptr;  // (rows, width) reals to multiply by
   // With `times`, the source is a sequence, zero past a length, and `to` has a row per token.
   int64_t first_time = 0, times = 0, first_token = 0;
+  bool to_tf32 = false;
 };
 constexpr int kCopyColumns = 4 * kWarpSize;  // for one warp
 struct CopyParams {
@@ -74,6 +79,14 @@ struct PackParams {
   Tiling tiling;
 };
 Kernel<PackParams> pack_kernel(DType dtype);
+
+// Fills rows of operands with kEmpty, and their padding with zeros. A thread makes one piece.
+struct MailboxParams {
+  Piece* mailboxes = nullptr;
+  int pieces = 0, panels = 0;
+  Tiling tiling;
+};
+Kernel<MailboxParams> mailbox_kernel();
 
 // Host values travel as a kernel's arguments, which needs no pinned memory and is safe in a graph.
 struct UploadParams {

@@ -9,23 +9,26 @@ namespace fused_rnn::cuda {
 struct Timeline {
   Sequence sequence;                      // without batch_sizes, which live on the host
   const int64_t* first_tokens = nullptr;  // (T + 1) running totals of batch_sizes; null unless packed
+  bool is_cut = false;                    // by lengths or resets
 };
 
-// A buffer with a row for each token in [first, end).
+// A buffer with a row for each token of a chunk. Counting from the chunk's start keeps the kernels'
+// arithmetic in 32 bits.
 struct TokenRows {
   char* data = nullptr;
-  int64_t row_bytes = 0, first = 0, end = 0;
+  int row_bytes = 0;
 
   FUSED_INLINE explicit operator bool() const { return data != nullptr; }
-  FUSED_INLINE bool holds(int64_t token) const { return first <= token && token < end; }
   template <class T>
-  FUSED_INLINE T* at(int64_t token, int64_t byte_offset = 0) const {
-    return reinterpret_cast<T*>(data + (token - first) * row_bytes + byte_offset);
+  FUSED_INLINE T* at(int token) const {
+    return reinterpret_cast<T*>(data + int64_t(token) * row_bytes);
   }
 };
 
 // What both passes know of one direction.
 struct Track {
+  int64_t first_token = 0;  // of the chunk
+  int tokens = 0;
   const void* weights[kWeightCount] = {};  // the vectors only
   const void* dropout_mask = nullptr;
   const int64_t* zoneout_seed = nullptr;
@@ -42,12 +45,13 @@ struct Track {
   // The tile kernel.
   const void* operand = nullptr;  // (B, operand_stride), for a launch's first step
   const Piece* packed_weights = nullptr;
-  void* mailboxes = nullptr;  // grid: (steps - 1, B, operand_stride), every bit set
+  Piece* mailboxes = nullptr;  // grid: (steps - 1, B, operand_stride)
 };
 
 struct ForwardTrack : Track {
-  TokenRows a;  // (G*H) W_ih x
-  View output, h_n, c_n, h_states, c_states;
+  TokenRows a;       // (G*H) W_ih x
+  TokenRows output;  // (P)
+  View h_n, c_n, h_states, c_states;
 };
 
 struct BackwardTrack : Track {
@@ -61,16 +65,16 @@ struct BackwardTrack : Track {
 struct StepParams {
   Timeline timeline;
   RecordLayout record;
-  int64_t step =
-      0;  // the first to run. Backward counts down, and its step -1 gives the initial state's adjoint
+  // The first step to run. Backward counts down, and step -1 gives the initial state's adjoint.
+  int step = 0;
   int steps = 1;
   int first_direction = 0;
   int hidden = 0, outputs = 0;
   int operand_stride = 0, panel_stride = 0;  // backward, the operand has a panel for each gate
   int product_stride = 0, inner_stride = 0, scratch_stride = 0;
-  int segments = 1;  // stepwise: blocks per row
-  bool layer_norm = false, projection = false;
+  bool projection = false;
   bool has_zoneout = false;
+  bool has_extras = false;  // zoneout or per-step states, behind one branch
   uint32_t zoneout_threshold = 0;
   double zoneout = 0;
   Tiling tiling;

@@ -1,6 +1,7 @@
 #include "cuda/plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 #include <stdexcept>
 
@@ -17,7 +18,7 @@ constexpr double kImpossible = std::numeric_limits<double>::infinity();
 constexpr double kCyclesPerMicrosecond = 1700;
 constexpr double kL2BytesPerMicrosecond = 30e3;  // into one SM, while all of them read
 constexpr double kLaunchGap = 1.5, kHostLaunch = 3, kHostCublasCall = 7;
-constexpr double kCellRound = 0.3;  // every thread of a block does one unit
+constexpr double kCellRound = 0.45;  // every thread of a block does one unit
 
 constexpr int kMaxTileRows = 64;
 constexpr int64_t kMaxTileHidden = 8192,
@@ -47,13 +48,17 @@ class Planner {
 
     Plan plan{.tiling = best.tiling, .chunk_steps = chunk_steps()};
     const Schedule schedule = plan.tiling.schedule;
-    const bool unpadded = !forward_ && schedule == Schedule::stepwise;
-    plan.panel_stride = int(unpadded ? spec_.hidden_size : round_up(spec_.output_size, kGroupUnits));
-    plan.operand_stride = int(round_up(int64_t(operand_panels_) * plan.panel_stride, kGroupUnits));
+    if (schedule == Schedule::stepwise) {
+      plan.panel_stride = int(forward_ ? spec_.output_size : spec_.hidden_size);
+      plan.operand_stride = int(round_up(operand_panels_ * plan.panel_stride, kAlignment));
+    } else {
+      plan.panel_stride = plan.tiling.slabs() * kSlabBytes / element_;
+      plan.operand_stride = plan.tiling.operand_row_bytes / element_;
+    }
     if (is_persistent(schedule)) plan.launch_steps = plan.chunk_steps + 1;  // backward may add step -1
     if (schedule == Schedule::grid) {
       const int64_t step_bytes = plan.tiling.directions * problem_.batch * plan.operand_stride * element_;
-      plan.launch_steps = std::min(plan.launch_steps, 2 + kMailboxBytes / step_bytes);
+      plan.launch_steps = std::min(plan.launch_steps, 1 + kMailboxBytes / step_bytes);
     }
     plan.reason = allowed == only(schedule) ? "forced"
                   : tile_obstacle()         ? tile_obstacle()
@@ -126,13 +131,14 @@ class Planner {
     const bool sends = tiling.schedule == Schedule::cluster || tiling.schedule == Schedule::grid;
     // Both strides are odd multiples, which spreads a warp's rows over the banks.
     tiling.operand_row_bytes = (operand_panels_ * tiling.slabs() | 1) * kSlabBytes;
-    tiling.partial_stride = (forward_ ? traits_.gates : 1) * tiling.units() + 4;
+    const int sum_bytes = (forward_ ? padded_sums(traits_.gates) : 1) * tiling.units() * int(sizeof(float));
+    tiling.partial_row_bytes = sum_bytes + kPieceBytes;
     take(tiling.warps() * shared_slabs(tiling) * weight_pieces(traits_.gates) * kPieceBytes);
     tiling.operand_at =
         take((tiling.schedule == Schedule::cluster ? 2 : 1) * tiling.rows * tiling.operand_row_bytes);
-    tiling.partials_at = take(tiling.splits * tiling.rows * tiling.partial_stride * int(sizeof(float)));
+    tiling.partials_at = take(tiling.splits * tiling.rows * tiling.partial_row_bytes);
     tiling.outbox_at = take(sends ? tiling.rows * operand_panels_ * tiling.units() * element_ : 0);
-    tiling.biases_at = take(forward_ ? 2 * traits_.gates * tiling.units() * int(sizeof(float)) : 0);
+    tiling.biases_at = take(forward_ ? 2 * sum_bytes : 0);
     tiling.barriers_at = take(tiling.schedule == Schedule::cluster ? 2 * int(sizeof(uint64_t)) : 0);
   }
 
@@ -172,8 +178,9 @@ class Planner {
                   .rows = rows,
                   .unit_bits = unit_bits};
     const int64_t slabs = ceil_div(spec_.hidden_size * element_, kSlabBytes);
-    tiling.depth = int(ceil_div(slabs, kTileWarps / tiling.groups()));
-    tiling.splits = int(ceil_div(slabs, tiling.depth));
+    tiling.splits = std::min(kTileWarps / tiling.groups(), int(std::bit_floor(uint64_t(slabs))));
+    tiling.depth = int(ceil_div(slabs, tiling.splits));
+    tiling.live_pieces = int(ceil_div(spec_.hidden_size * element_, kPieceBytes));
     lay_out_shared_memory(tiling);
     const int resident = resident_teams(tiling);
     if (tiling.shared_bytes > limits_.shared_bytes || resident == 0) return {};

@@ -121,7 +121,7 @@ void launch(int device, void* stream, const void* entry, const Launch& shape, co
     special.val.programmaticStreamSerializationAllowed = 1;
   }
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(unsigned(shape.blocks_x), unsigned(shape.blocks_y));
+  config.gridDim = dim3(unsigned(shape.blocks_x), unsigned(shape.blocks_y), shape.blocks_z);
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);

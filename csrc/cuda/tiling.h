@@ -40,6 +40,12 @@ constexpr int kSlabBytes = kSlabPieces * kPieceBytes;
 // The pieces that hold one slab of a group's weights, over all panels.
 FUSED_INLINE constexpr int weight_pieces(int panels) { return panels * 2 * kWarpSize; }
 
+// A forward tile keeps a unit's values for all gates side by side, to move them with one instruction.
+FUSED_INLINE constexpr int padded_sums(int count) { return count == 3 ? 4 : count; }
+
+// In the grid's mailboxes, a word that has not come. It is a NaN in every dtype.
+constexpr uint32_t kEmpty = 0xffffffff;
+
 // How many of its slabs a warp of a persistent kernel keeps in registers.
 FUSED_INLINE constexpr int held_slabs(int panels) { return panels == 1 ? 8 : 16 / panels; }
 
@@ -51,13 +57,13 @@ struct Tiling {
   int rows = 0;                // that a team takes at a time
   int unit_bits = 0;           // log2 of a member's units
   int splits = 0, depth = 0;   // `splits` warps share a group of units, summing over `depth` slabs each
+  int live_pieces = 0;         // of an operand's panel, which is `slabs()` long; the rest stays zero
 
   // Shared memory, in bytes. The weights that registers do not hold come first.
-  int operand_at = 0,
-      operand_row_bytes = 0;                // (rows, operand panels, splits * depth slabs); two in a cluster
-  int partials_at = 0, partial_stride = 0;  // (splits, rows, partial_stride) floats
-  int outbox_at = 0;                        // (rows, operand panels, units)
-  int biases_at = 0;                        // (2, G, units) floats
+  int operand_at = 0, operand_row_bytes = 0;  // (rows, operand panels), as in global memory; two in a cluster
+  int partials_at = 0, partial_row_bytes = 0;  // (splits, rows, units, sums) floats
+  int outbox_at = 0;                           // (rows, operand panels, units)
+  int biases_at = 0;                           // (2, units, G) floats
   int barriers_at = 0;
   int shared_bytes = 0;
 

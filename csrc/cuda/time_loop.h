@@ -37,20 +37,37 @@ class TimeLoop {
     for (int d = 0; d < spec.directions && buffer.data; ++d) params.tracks[d].*field = buffer.batch(d).data;
   }
 
+  static TokenRows token_rows(const Matrix& rows) {
+    return {static_cast<char*>(rows.data), int(rows.stride * size_of(rows.dtype))};
+  }
+
+  void enter(Chunk chunk, const Records& records) {
+    for (int d = 0; d < spec.directions; ++d) {
+      const Span span = job.span(chunk, d);
+      params.tracks[d].first_token = span.first_token;
+      params.tracks[d].tokens = int(span.tokens);
+      params.tracks[d].records = token_rows(records[d]);
+    }
+  }
+
   void allocate_scratch(int64_t width) {
     const Matrix scratch = job.allocate(job.real, job.batch, width);
     params.scratch_stride = int(scratch.stride);
     point(&Track::scratch, scratch);
   }
 
-  // Layer norm sums over a row, so one block takes all of it.
-  void launch_rows(Kernel<Params> kernel, int64_t step) {
-    const int64_t units = spec.hidden_size;
+  // A kernel that normalises sums over a row, so one block takes all of it.
+  void launch_rows(Kernel<Params> kernel, int64_t step, bool normalizes = false) {
     const int threads =
-        int(std::min<int64_t>(round_up(units, kWarpSize), spec.layer_norm ? kMaxRowThreads : 128));
-    params.step = step;
-    params.segments = spec.layer_norm ? 1 : int(ceil_div(units, threads));
-    job.launch(kernel, {job.batch * params.segments, spec.directions, threads, kRowSharedBytes}, params);
+        int(std::min<int64_t>(round_up(spec.hidden_size, kWarpSize), normalizes ? kMaxRowThreads : 128));
+    params.step = int(step);
+    job.launch(kernel,
+               {.blocks_x = job.batch,
+                .blocks_y = spec.directions,
+                .threads = threads,
+                .shared_bytes = normalizes ? kRowSharedBytes : 0,
+                .blocks_z = normalizes ? 1 : int(ceil_div(spec.hidden_size, threads))},
+               params);
   }
 
   // Runs `count` steps from `step` on, downwards in the backward pass.
@@ -63,7 +80,7 @@ class TimeLoop {
                  .cluster_size = tiling.schedule == Schedule::cluster ? tiling.members : 0,
                  .cooperative = tiling.schedule == Schedule::grid};
     for (int64_t done = 0; done < count; done += plan.launch_steps) {
-      params.step = kForward ? step + done : step - done;
+      params.step = int(kForward ? step + done : step - done);
       params.steps = int(std::min(plan.launch_steps, count - done));
       point(&Track::operand, operand);
       std::swap(operand, other_operand_);
@@ -95,10 +112,9 @@ class TimeLoop {
     params.outputs = int(spec.output_size);
     params.operand_stride = plan.operand_stride;
     params.panel_stride = plan.panel_stride;
-    params.layer_norm = spec.layer_norm;
     params.projection = spec.projection;
     params.zoneout = job.layer.zoneout;
-    params.has_zoneout = params.zoneout != 0;
+    params.has_extras = params.has_zoneout = params.zoneout != 0;
     params.zoneout_threshold = zoneout_threshold(params.zoneout);
     for (int d = 0; d < spec.directions; ++d) {
       const Direction& direction = job.layer.directions[d];
@@ -136,8 +152,8 @@ class TimeLoop {
     for (int d = 0; d < spec.directions; ++d)
       job.copy_rows({}, other_operand_.batch(d), 0);  // for its padding
     if (tiling.schedule == Schedule::grid) {
-      mailboxes_ =
-          static_cast<char*>(job.device.allocate(tiling.directions * mailbox_bytes(plan.launch_steps)));
+      const int64_t pieces = tiling.directions * mailbox_pieces(plan.launch_steps);
+      mailboxes_ = static_cast<Piece*>(job.device.allocate(pieces * kPieceBytes));
     }
   }
 
@@ -154,25 +170,26 @@ class TimeLoop {
       pack.weights[d] = job.layer.directions[d].weights[kWeightHh];
       params.tracks[d].packed_weights = pack.packed + d * pack.pieces;
     }
-    job.device.launch(pack_kernel(spec.dtype),
-                      {ceil_div(pack.pieces, kUtilityThreads), spec.directions, kUtilityThreads}, pack);
+    job.device.launch(pack_kernel(spec.dtype), utility_launch(pack.pieces, spec.directions), pack);
   }
 
-  int64_t mailbox_bytes(int64_t steps) const {
-    return (steps - 1) * job.batch * plan.operand_stride * size_of(spec.dtype);
+  int64_t mailbox_pieces(int64_t steps) const {
+    return (steps - 1) * job.batch * plan.tiling.operand_row_bytes / kPieceBytes;
   }
 
   void empty_mailboxes() {
-    const int64_t bytes = mailbox_bytes(params.steps);
+    const int64_t pieces = mailbox_pieces(params.steps);
     for (int i = 0; i < plan.tiling.directions; ++i) {
-      params.tracks[params.first_direction + i].mailboxes = mailboxes_ + i * bytes;
+      params.tracks[params.first_direction + i].mailboxes = mailboxes_ + i * pieces;
     }
-    if (bytes) job.device.fill(mailboxes_, 0xff, plan.tiling.directions * bytes);
+    const MailboxParams all{mailboxes_, int(plan.tiling.directions * pieces), kForward ? 1 : job.traits.gates,
+                            plan.tiling};
+    if (pieces) job.launch(mailbox_kernel(), utility_launch(all.pieces), all);
   }
 
   Kernel<Params> tile_kernel_;
   Matrix other_operand_;
-  char* mailboxes_ = nullptr;
+  Piece* mailboxes_ = nullptr;
 };
 
 }  // namespace fused_rnn::cuda

@@ -48,7 +48,7 @@ std::vector<double> gather(const void* data, int type, int64_t first, int count,
   std::vector<double> values(int64_t(count) * k);
   for (size_t i = 0; i < values.size(); ++i) {
     const double value = load(data, type, first + i / k * stride + i % k * k_stride);
-    values[i] = tf32 ? float_of_bits(round_to_tf32(std::bit_cast<uint32_t>(float(value)))) : value;
+    values[i] = tf32 ? round_to_tf32(float(value)) : value;
   }
   return values;
 }

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from fused_rnn import _cuda_backend
+from fused_rnn import _autograd, _cuda_backend
 
 import cuda_on_host  # isort: skip  (after the package, which defines the ops)
 
@@ -12,6 +12,7 @@ import cuda_on_host  # isort: skip  (after the package, which defines the ops)
 SMALL_HOPPER = {"architecture": 90, "multiprocessors": 8, "shared_bytes": 227 << 10, "chunk_bytes": 1 << 14}
 
 _cuda_backend.extension = cuda_on_host
+_autograd._forward_directly = lambda *arguments: None  # it would go around the op, to the CPU kernels
 cuda_on_host.allow_schedules(os.environ.get("FUSED_RNN_CUDA_SCHEDULE") or "default")
 cuda_on_host.set_limits(**SMALL_HOPPER)
 

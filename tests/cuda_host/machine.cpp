@@ -152,10 +152,12 @@ void run_group(Group& running, const Launch& shape, int64_t first_block, int blo
   for (int b = 0; b < block_count; ++b) {
     Block& block = running.blocks[b];
     block.shared.assign(ceil_div(shape.shared_bytes, kPieceBytes), {{~0u, ~0u, ~0u, ~0u}});  // NaNs
-    const int x = int((first_block + b) % shape.blocks_x), y = int((first_block + b) / shape.blocks_x);
+    const int64_t line = (first_block + b) / shape.blocks_x;
+    const int x = int((first_block + b) % shape.blocks_x), y = int(line % shape.blocks_y),
+              z = int(line / shape.blocks_y);
     for (int t = 0; t < shape.threads; ++t) {
       Thread& thread = threads[b * shape.threads + t];
-      thread.position = {t, shape.threads, x, y, reinterpret_cast<char*>(block.shared.data())};
+      thread.position = {t, shape.threads, x, y, z, reinterpret_cast<char*>(block.shared.data())};
       thread.block = &block;
       thread.finished = false;
       thread.waits_at = nullptr;
@@ -180,9 +182,9 @@ void check_launch(const Launch& shape, const Limits& limits) {
   const auto require = [](bool holds, const char* what) {
     if (!holds) throw std::runtime_error(std::string("a GPU would refuse this launch: ") + what);
   };
-  require(
-      shape.blocks_x >= 1 && shape.blocks_x <= INT32_MAX && shape.blocks_y >= 1 && shape.blocks_y <= 65535,
-      "grid");
+  require(shape.blocks_x >= 1 && shape.blocks_x <= INT32_MAX, "grid x");
+  require(shape.blocks_y >= 1 && shape.blocks_y <= 65535, "grid y");
+  require(shape.blocks_z >= 1 && shape.blocks_z <= 65535, "grid z");
   require(shape.threads >= 1 && shape.threads <= 1024 && shape.threads % kWarpSize == 0, "block");
   require(shape.shared_bytes <= limits.shared_bytes, "shared memory");
   require(!shape.early_start || limits.architecture >= 90, "early start");
@@ -212,7 +214,7 @@ void run(const void* entry, const Launch& shape, const void* params, const Limit
   check_launch(shape, limits);
   Group running{reinterpret_cast<void (*)(const void*)>(const_cast<void*>(entry)), params};
   group = &running;
-  const int64_t blocks = shape.blocks_x * shape.blocks_y;
+  const int64_t blocks = shape.blocks_x * shape.blocks_y * shape.blocks_z;
   const int together = shape.cooperative ? int(blocks) : std::max(shape.cluster_size, 1);
   const bool backwards = chance() % 2;
   for (int64_t done = 0; done < blocks; done += together) {

@@ -13,7 +13,7 @@ void run(const void* entry, const Launch& shape, const void* params, const Limit
 
 // The rest is for the running CUDA thread.
 struct Position {
-  int thread, threads, block_x, block_y;
+  int thread, threads, block_x, block_y, block_z;
   char* shared;
 };
 extern const Position* position;

@@ -5,15 +5,9 @@
 #pragma once
 
 #include "cuda/kernels/site.h"
+#include "cuda/primitives/memory.h"
 
 namespace fused_rnn::cuda {
-
-// What has reached a unit of h or c, as it was loaded.
-template <class T>
-struct Arrived {
-  RealOf<T> carried = 0;
-  T from_output{}, from_states{};
-};
 
 // An adjoint on its way back through zoneout.
 template <class Real>
@@ -36,15 +30,16 @@ struct Saved {
   }
 };
 
-// Whether the product that follows `step + 1` counts for this row.
-FUSED_DEVICE bool product_flows(const Timeline& timeline, int direction, int64_t step, int row) {
-  const Site later = site_of_step(timeline, direction, step + 1, row);
-  return later.active && !later.reset;
+// Whether the product of the step that came before, going backwards, counts for this row.
+FUSED_DEVICE bool product_flows(const Timeline& timeline, int direction, const Moment& of_that_step,
+                                int row) {
+  return fate_of(timeline, direction == 1, of_that_step, row) == Fate::run;
 }
 
 template <class T>
 struct BackwardStep : Step<T, BackwardParams, BackwardTrack> {
   using Base = Step<T, BackwardParams, BackwardTrack>;
+  using Base::if_active;
   using Base::p;
   using Base::site;
   using Base::track;
@@ -57,27 +52,22 @@ struct BackwardStep : Step<T, BackwardParams, BackwardTrack> {
   FUSED_DEVICE Saved<Cell, T> load_saved(int unit) const {
     Saved<Cell, T> saved;
     if (!site.exists) return saved;
+    const T* from = this->record(p.record.kept) + unit;
     FUSED_UNROLL
-    for (int i = 0; i < Cell::traits.kept; ++i)
-      saved.kept[i] = this->record(p.record.kept)[i * p.hidden + unit];
+    for (int i = 0; i < Cell::traits.kept; ++i, from += p.hidden) saved.kept[i] = *from;
     if constexpr (Cell::traits.reads_h) saved.h = this->record(p.record.h)[unit];
     if constexpr (Cell::traits.has_c) saved.c = this->template record<Real>(p.record.c)[unit];
     return saved;
   }
 
-  FUSED_DEVICE Arrived<T> load_d_h(int unit) const {
-    return {this->carried_h()[unit], given(track.d_output, unit), given(track.d_h_states, unit)};
-  }
-  FUSED_DEVICE Arrived<T> load_d_c(int unit) const {
-    return {this->carried_c()[unit], T{}, given(track.d_c_states, unit)};
-  }
+  FUSED_DEVICE T load_d_output(int unit) const { return given(track.d_output, unit); }
 
-  FUSED_DEVICE Routed<Real> route_h(int unit, Arrived<T> arrived, bool flows, Real product) const {
-    if (flows) arrived.carried += this->dropped(product, unit);
-    return route(false, unit, arrived);
+  FUSED_DEVICE Routed<Real> route_h(int unit, Real carried, T d_output, bool flows, Real product) const {
+    if (flows) carried += this->dropped(product, unit);
+    return route(false, unit, carried + if_active(widen(d_output)), track.d_h_states);
   }
-  FUSED_DEVICE Routed<Real> route_c(int unit, const Arrived<T>& arrived) const {
-    return route(true, unit, arrived);
+  FUSED_DEVICE Routed<Real> route_c(int unit, Real carried) const {
+    return route(true, unit, carried, track.d_c_states);
   }
 
   // What the earlier step gets.
@@ -85,31 +75,32 @@ struct BackwardStep : Step<T, BackwardParams, BackwardTrack> {
     return site.reset ? Real(0) : past_cell + if_active(through_cell);
   }
 
-  FUSED_DEVICE Real if_active(Real value) const { return site.active ? value : Real(0); }
-
   // A product may have left out the rows that are not active.
   FUSED_DEVICE Real active_or_zero(const Real* product, int unit) const {
     return site.active ? product[unit] : Real(0);
   }
 
-  // Stores one gate's adjoints for the weight gradients, and returns its part of the next operand.
-  FUSED_DEVICE T store_gate(int index, Real d_a, Real d_e, bool separate) const {
-    const T operand = narrow<T>(if_active(separate ? d_e : d_a));
-    if (site.exists) {
-      track.d_e.template at<T>(site.token)[index] = operand;
-      if (separate) track.d_a.template at<T>(site.token)[index] = narrow<T>(if_active(d_a));
-    }
-    return operand;
+  // Stores a unit's adjoints of W_ih x and W_hh h, the second also as its part of the next operand.
+  template <int Gates, bool Separate>
+  FUSED_DEVICE void store_gates(int unit, const Real* d_a, const Real* d_e, T* operand,
+                                int panel_stride) const {
+    FUSED_UNROLL
+    for (int g = 0; g < Gates; ++g, operand += panel_stride)
+      *operand = this->as_operand(if_active(Separate ? d_e[g] : d_a[g]));
+    if (!site.exists) return;
+    store_unit<Gates>(track.d_a, unit, d_a);
+    if constexpr (Separate) store_unit<Gates>(track.d_e, unit, d_e);
   }
 
   FUSED_DEVICE void store_initial(const View& result, int unit, Real value) const {
     if (result) store_any(result, site.row * result.row_stride + unit * result.unit_stride, value);
   }
 
-  // One thread owns each sum, so the order of its terms is fixed.
+  // Each sum gets one term per launch, so their order is fixed.
   FUSED_DEVICE void add_to_gradient(Weight which, int index, Real term) const {
     if (p.row_sums_at[which] >= 0 && site.active) {
-      site.template row_of<Real>(track.row_sums, p.row_sums_stride)[p.row_sums_at[which] + index] += term;
+      Real* sums = site.template row_of<Real>(track.row_sums, p.row_sums_stride);
+      add_in_memory(sums + p.row_sums_at[which] + index, term);
     }
   }
 
@@ -118,12 +109,21 @@ struct BackwardStep : Step<T, BackwardParams, BackwardTrack> {
     return gradient && site.exists ? *site.template in<const T>(gradient, unit) : T{};
   }
 
-  FUSED_DEVICE Routed<Real> route(bool is_c, int unit, const Arrived<T>& arrived) const {
-    if (!site.active) return {.past_cell = arrived.carried};
-    const Real total = arrived.carried + widen(arrived.from_output) + widen(arrived.from_states);
-    Routed<Real> routed{.to_cell = total};
-    if (p.has_zoneout)
-      zoneout_backward(this->zoneout_share(is_c, unit), total, routed.past_cell, routed.to_cell);
+  template <int Gates>
+  FUSED_DEVICE void store_unit(const TokenRows& rows, int unit, const Real* values) const {
+    T* to = rows.at<T>(site.token) + unit;
+    FUSED_UNROLL
+    for (int g = 0; g < Gates; ++g, to += p.hidden) *to = narrow<T>(if_active(values[g]));
+  }
+
+  FUSED_DEVICE Routed<Real> route(bool is_c, int unit, Real adjoint, const View& d_states) const {
+    if (!site.active) return {.past_cell = adjoint};
+    Routed<Real> routed{.to_cell = adjoint};
+    if (p.has_extras) {
+      routed.to_cell = adjoint += widen(given(d_states, unit));
+      if (p.has_zoneout)
+        zoneout_backward(this->zoneout_share(is_c, unit), adjoint, routed.past_cell, routed.to_cell);
+    }
     return routed;
   }
 };

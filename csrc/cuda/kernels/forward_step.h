@@ -15,63 +15,77 @@ struct ForwardStep : Step<T, ForwardParams, ForwardTrack> {
   using Real = RealOf<T>;
 
   FUSED_DEVICE ForwardStep(const ForwardParams& params, int direction, const Site& where)
-      : Base{params, params.tracks[direction], where}, reverse_(direction == 1) {}
+      : Base{params, params.tracks[direction], where},
+        is_last_(where.t == (direction == 1 ? 0 : int(params.timeline.sequence.steps) - 1)) {}
 
   FUSED_DEVICE bool has_record() const { return site.exists && track.records; }
-
-  FUSED_DEVICE T input_product(int index) const {
-    return site.exists ? track.a.template at<T>(site.token)[index] : T{};
-  }
 
   // A carried value, or its product with W_hh, as it enters the step.
   FUSED_DEVICE Real entering(Real value) const { return site.reset ? Real(0) : value; }
 
-  // Padding is saved as zeros, since the weight gradients' products run over it.
+  // Leaves `a` as it is where there is no token.
+  template <int Gates>
+  FUSED_DEVICE void load_input_products(T (&a)[Gates], int unit) const {
+    if (!site.exists) return;
+    const T* from = track.a.template at<T>(site.token) + unit;
+    FUSED_UNROLL
+    for (int g = 0; g < Gates; ++g, from += p.hidden) a[g] = *from;
+  }
+
+  // The saves need has_record.
   template <class Field = T>
   FUSED_DEVICE void save(int64_t field, int index, Real value) const {
-    if (has_record())
-      this->template record<Field>(field)[index] = narrow<Field>(site.active ? value : Real(0));
+    this->template record<Field>(field)[index] = narrow<Field>(value);
+  }
+
+  // Padding is saved as zeros, since the weight gradients' products run over it.
+  FUSED_DEVICE void save_operand(int64_t field, int unit, Real value) const {
+    save(field, unit, this->if_active(value));
   }
 
   template <int Begin, int End>
   FUSED_DEVICE void save_kept(const Unit<Real>& u, int unit) const {
+    T* to = this->record(p.record.kept) + (Begin * p.hidden + unit);
     FUSED_UNROLL
-    for (int i = Begin; i < End; ++i) save(p.record.kept, i * p.hidden + unit, u.kept[i]);
+    for (int i = Begin; i < End; ++i, to += p.hidden) *to = narrow<T>(u.kept[i]);
+  }
+
+  template <class Cell>
+  FUSED_DEVICE void save_first_stage(const Unit<Real>& u, int unit) const {
+    save_kept<0, Cell::traits.first_kept>(u, unit);
+    if constexpr (Cell::traits.has_c) save<Real>(p.record.c, unit, u.c);
   }
 
   FUSED_DEVICE void advance_c(int unit, Real carried, Real next) const {
-    save<Real>(p.record.c, unit, entering(carried));
     this->carried_c()[unit] = advance(true, unit, carried, next, track.c_states, track.c_n);
   }
 
-  // Returns the unit's part of the next operand.
-  FUSED_DEVICE T advance_h(int unit, Real carried, Real next) const {
-    save(p.record.h, unit, entering(carried));
+  // `operand` gets the unit's part of the next product.
+  FUSED_DEVICE void advance_h(int unit, Real carried, Real next, T& operand) const {
     const Real h = advance(false, unit, carried, next, track.h_states, track.h_n);
+    operand = this->as_operand(this->dropped(h, unit));
     this->carried_h()[unit] = h;
-    show(track.output, unit, h);
-    return narrow<T>(this->dropped(h, unit));
+    if (site.exists && track.output)
+      track.output.template at<T>(site.token)[unit] = narrow<T>(this->if_active(h));
+    if (has_record()) save_operand(p.record.h, unit, entering(carried));
   }
 
  private:
-  FUSED_DEVICE void show(const View& sequence, int unit, Real value) const {
-    if (sequence && site.exists)
-      *site.template in<T>(sequence, unit) = narrow<T>(site.active ? value : Real(0));
-  }
-
   FUSED_DEVICE Real advance(bool is_c, int unit, Real carried, Real next, const View& states,
                             const View& final_state) const {
-    if (p.has_zoneout) next = zoneout(this->zoneout_share(is_c, unit), entering(carried), next);
+    if (p.has_extras) {
+      if (p.has_zoneout) next = zoneout(this->zoneout_share(is_c, unit), entering(carried), next);
+      if (states && site.exists) *site.template in<T>(states, unit) = narrow<T>(this->if_active(next));
+    }
     if (!site.active) next = carried;
-    show(states, unit, next);
-    if (site.t == (reverse_ ? 0 : p.timeline.sequence.steps - 1) && final_state) {
+    if (is_last_ && final_state) {
       static_cast<T*>(final_state.data)[site.row * final_state.row_stride + unit * final_state.unit_stride] =
           narrow<T>(next);
     }
     return next;
   }
 
-  bool reverse_;
+  const bool is_last_;
 };
 
 }  // namespace fused_rnn::cuda

@@ -86,6 +86,10 @@ template <class Int>
 FUSED_DEVICE Int smaller(Int a, Int b) {
   return a < b ? a : b;
 }
+template <class Int>
+FUSED_DEVICE Int larger(Int a, Int b) {
+  return a < b ? b : a;
+}
 
 }  // namespace cuda
 }  // namespace fused_rnn

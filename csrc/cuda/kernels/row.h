@@ -7,23 +7,28 @@
 
 namespace fused_rnn::cuda {
 
-FUSED_DEVICE Site site_of_block(const StepParams& p) {
-  return site_of_step(p.timeline, block_y(), p.step, block_x() / p.segments);
+template <class Params>
+FUSED_DEVICE Site site_of_block(const Params& p) {
+  return site_at(p.timeline, block_y() == 1, moment_of_step(p, block_y(), p.step), block_x());
 }
 
-// A thread meets the same units in every phase, so it may read back its own writes without a barrier.
-template <class Body>
-FUSED_DEVICE void for_own_units(const StepParams& p, int count, Body&& body) {
-  const int first = block_x() % p.segments * thread_count() + thread_index();
-  FUSED_NO_UNROLL
-  for (int unit = first; unit < count; unit += p.segments * thread_count()) body(unit);
+// With Norm a block has a whole row. A thread meets the same units in every phase, so it may read back its
+// own writes without a barrier. Otherwise a thread has one unit, which takes half the registers of a loop.
+template <bool Norm, class Body>
+FUSED_DEVICE void for_own_units(int count, Body&& body) {
+  if constexpr (Norm) {
+    FUSED_NO_UNROLL
+    for (int unit = thread_index(); unit < count; unit += thread_count()) body(unit);
+  } else if (const int unit = block_z() * thread_count() + thread_index(); unit < count) {
+    body(unit);
+  }
 }
 
 // Replaces each thread's sums with the means over a row of `count`. The block must hold the whole row.
 template <class Real, int N>
 FUSED_DEVICE void average_over_row(Real (&sums)[N], int count) {
   static_assert(N * (kMaxRowThreads / kWarpSize) * sizeof(Real) <= kRowSharedBytes);
-  Real* warp_sums = reinterpret_cast<Real*>(shared_memory());
+  Real* warp_sums = shared_memory<Real>();
   FUSED_UNROLL
   for (int i = 0; i < N; ++i) {
     FUSED_UNROLL
@@ -49,14 +54,14 @@ struct Moments {
 
 // Of N rows at once, in two passes. value(i, index) is an element of row i.
 template <class Real, int N, class Value>
-FUSED_DEVICE void find_moments(const StepParams& p, int count, Moments<Real> (&moments)[N], Value&& value) {
+FUSED_DEVICE void find_moments(int count, Moments<Real> (&moments)[N], Value&& value) {
   Real means[N] = {}, variances[N] = {};
-  for_own_units(p, count, [&](int index) {
+  for_own_units<true>(count, [&](int index) {
     FUSED_UNROLL
     for (int i = 0; i < N; ++i) means[i] += value(i, index);
   });
   average_over_row(means, count);
-  for_own_units(p, count, [&](int index) {
+  for_own_units<true>(count, [&](int index) {
     FUSED_UNROLL
     for (int i = 0; i < N; ++i) {
       const Real deviation = value(i, index) - means[i];

@@ -7,17 +7,53 @@
 
 namespace fused_rnn::cuda {
 
+// What all rows of one time have in common.
+struct Moment {
+  int t = 0;
+  int rows = 0;            // none outside the sequence
+  int first_token = 0;     // in the chunk
+  int64_t first_line = 0;  // in a View
+};
+
+FUSED_DEVICE Moment moment_at(const Timeline& timeline, int t, int64_t chunk_first_token) {
+  const int batch = int(timeline.sequence.batch);
+  if (unsigned(t) >= unsigned(timeline.sequence.steps)) return {t};
+  if (!timeline.first_tokens) return {t, batch, int(int64_t(t) * batch - chunk_first_token)};
+  const int64_t first = timeline.first_tokens[t];
+  return {t, int(timeline.first_tokens[t + 1] - first), int(first - chunk_first_token), first};
+}
+
+template <class Params>
+FUSED_DEVICE Moment moment_of_step(const Params& p, int direction, int step) {
+  const int t = int(time_of(p.timeline.sequence, direction == 1, step));
+  return moment_at(p.timeline, t, p.tracks[direction].first_token);
+}
+
+// What the sequence does to a row at one time.
+enum class Fate : int {
+  skipped,  // the state passes through
+  run,
+  reset_and_run,  // the state is zeroed on the way in
+};
+
 struct Site {
-  int64_t t = 0, token = 0;
-  int row = 0;
-  bool packed = false;
+  int t = 0, row = 0, token = 0;
+  int64_t line = 0;
   bool exists = false;  // it has a token, which may be padding
-  bool active = false;  // the step runs; otherwise the state passes through
-  bool reset = false;   // it is active, and the state is zeroed on the way in
+  bool active = false, reset = false;
+
+  Site() = default;
+  FUSED_DEVICE Site(const Moment& moment, int batch_row, Fate fate)
+      : t(moment.t),
+        row(batch_row),
+        token(moment.first_token + row),
+        line(moment.first_line + row),
+        exists(row < moment.rows),
+        active(fate != Fate::skipped),
+        reset(fate == Fate::reset_and_run) {}
 
   FUSED_DEVICE int64_t index_in(const View& sequence, int unit) const {
-    return t * sequence.step_stride + (packed ? token : row) * sequence.row_stride +
-           unit * sequence.unit_stride;
+    return t * sequence.step_stride + line * sequence.row_stride + unit * sequence.unit_stride;
   }
   template <class T>
   FUSED_DEVICE T* in(const View& sequence, int unit) const {
@@ -30,27 +66,18 @@ struct Site {
   }
 };
 
-// Nothing exists at a time outside the sequence.
-FUSED_DEVICE Site site_at(const Timeline& timeline, bool reverse, int64_t t, int row) {
-  const Sequence& sequence = timeline.sequence;
-  Site site{
-      .t = t, .token = t * sequence.batch + row, .row = row, .packed = timeline.first_tokens != nullptr};
-  if (t < 0 || t >= sequence.steps) return site;
-  if (site.packed) {
-    site.token = timeline.first_tokens[t] + row;
-    site.active = site.exists = site.token < timeline.first_tokens[t + 1];
-    return site;
-  }
+FUSED_DEVICE Fate fate_of(const Timeline& timeline, bool reverse, const Moment& moment, int row) {
+  if (row >= moment.rows) return Fate::skipped;
+  if (!timeline.is_cut) return Fate::run;
   // A length out of range is reported elsewhere; here it only has to stay in bounds.
+  const Sequence& sequence = timeline.sequence;
   const int64_t length = sequence.lengths ? smaller(sequence.lengths[row], sequence.steps) : sequence.steps;
-  site.exists = true;
-  site.active = t < length;
-  site.reset = site.active && resets_before(sequence, reverse, t, row, length);
-  return site;
+  if (moment.t >= length) return Fate::skipped;
+  return resets_before(sequence, reverse, moment.t, row, length) ? Fate::reset_and_run : Fate::run;
 }
 
-FUSED_DEVICE Site site_of_step(const Timeline& timeline, int direction, int64_t step, int row) {
-  return site_at(timeline, direction == 1, time_of(timeline.sequence, direction == 1, step), row);
+FUSED_DEVICE Site site_at(const Timeline& timeline, bool reverse, const Moment& moment, int row) {
+  return {moment, row, fate_of(timeline, reverse, moment, row)};
 }
 
 // What the two passes share at a site. T is the layer's storage type.
@@ -59,7 +86,8 @@ struct Step {
   using Real = RealOf<T>;
   const Params& p;
   const TrackType& track;
-  Site site;
+  const Site site;
+  char* const record_start = track.records.template at<char>(site.token);
 
   FUSED_DEVICE Real* carried_h() const { return site.row_of<Real>(track.h, p.outputs); }
   FUSED_DEVICE Real* carried_c() const { return site.row_of<Real>(track.c, p.hidden); }
@@ -73,13 +101,23 @@ struct Step {
 
   template <class Field = T>
   FUSED_DEVICE Field* record(int64_t field) const {
-    return track.records.template at<Field>(site.token, field);
+    return reinterpret_cast<Field*>(record_start + uint32_t(field));
+  }
+
+  FUSED_DEVICE Real if_active(Real value) const { return site.active ? value : Real(0); }
+
+  FUSED_DEVICE T as_operand(Real value) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (p.tiling.tensor_cores) return round_to_tf32(value);
+    }
+    return narrow<T>(value);
   }
 
   // Zero for a bias that the layer lacks.
-  FUSED_DEVICE Real weight(Weight which, int index) const {
-    return track.weights[which] ? widen(static_cast<const T*>(track.weights[which])[index]) : Real(0);
+  FUSED_DEVICE T stored_weight(Weight which, int index) const {
+    return track.weights[which] ? static_cast<const T*>(track.weights[which])[index] : T{};
   }
+  FUSED_DEVICE Real weight(Weight which, int index) const { return widen(stored_weight(which, index)); }
 
   // Recurrent dropout, which is its own adjoint.
   FUSED_DEVICE Real dropped(Real value, int unit) const {

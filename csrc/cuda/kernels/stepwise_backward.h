@@ -9,11 +9,13 @@ namespace fused_rnn::cuda {
 
 template <class T>
 FUSED_DEVICE Routed<RealOf<T>> take_in_d_h(const BackwardStep<T>& step, int unit) {
-  const bool flows = product_flows(step.p.timeline, block_y(), step.p.step, step.site.row);
-  return step.route_h(unit, step.load_d_h(unit), flows, flows ? step.product()[unit] : 0);
+  const Moment later = moment_of_step(step.p, block_y(), step.p.step + 1);
+  const bool flows = product_flows(step.p.timeline, block_y(), later, step.site.row);
+  return step.route_h(unit, step.carried_h()[unit], step.load_d_output(unit), flows,
+                      flows ? step.product()[unit] : 0);
 }
 
-template <class Cell, class T>
+template <class Cell, class T, bool Norm>
 class RowBackward {
   using Real = RealOf<T>;
   static constexpr int kGates = Cell::traits.gates, kFirstGates = Cell::traits.first_gates;
@@ -24,7 +26,7 @@ class RowBackward {
       : p(params), step(params, block_y(), site_of_block(params)) {}
 
   FUSED_DEVICE void run_link() const {
-    for_own_units(p, p.hidden, [&](int unit) {
+    for_own_units<Norm>(p.hidden, [&](int unit) {
       step.next_operand()[kFirstGates * p.panel_stride + unit] =
           narrow<T>(step.if_active(second_stage(unit)));
     });
@@ -34,12 +36,12 @@ class RowBackward {
     Real* d_link = step.site.template row_of<Real>(step.track.d_link, p.inner_stride);
     Real link_means[2] = {};
     if constexpr (kLink == Link::normalize) {
-      for_own_units(p, p.hidden, [&](int unit) {
+      for_own_units<Norm>(p.hidden, [&](int unit) {
         d_link[unit] = through_gain(second_stage(unit), p.record.link, kGainC, kShiftC, unit, link_means);
       });
       average_over_row(link_means, p.hidden);
     }
-    for_own_units(p, p.hidden, [&](int unit) {
+    for_own_units<Norm>(p.hidden, [&](int unit) {
       Real adjoint = 0;
       if constexpr (kLink == Link::product) adjoint = step.active_or_zero(d_link, unit);
       if constexpr (kLink == Link::normalize) {
@@ -47,7 +49,7 @@ class RowBackward {
       }
       first_stage(unit, adjoint);
     });
-    if (p.layer_norm) normalize_gates();
+    if constexpr (Norm) normalize_gates();
   }
 
  private:
@@ -89,7 +91,8 @@ class RowBackward {
 
   FUSED_DEVICE void first_stage(int unit, Real d_link) {
     Unit<Real> u{}, d{};
-    step.template load_saved<Cell>(unit).fill(u);
+    const Saved<Cell, T> record = step.template load_saved<Cell>(unit);
+    const Real carried_c = Cell::traits.has_c ? step.carried_c()[unit] : Real(0);
     step.template load_peepholes<Cell>(u, unit);
     Routed<Real> d_h, d_c;
     if (p.projection || kLink != Link::none) {
@@ -98,7 +101,8 @@ class RowBackward {
     } else {
       d_h = take_in_d_h(step, unit);
     }
-    if constexpr (Cell::traits.has_c) d_c = step.route_c(unit, step.load_d_c(unit));
+    if constexpr (Cell::traits.has_c) d_c = step.route_c(unit, carried_c);
+    record.fill(u);
     d.next_h = d_h.to_cell;
     d.next_c = d_c.to_cell;
     d.link = kLink == Link::product ? step.dropped(d_link, unit) : d_link;
@@ -110,31 +114,40 @@ class RowBackward {
       FUSED_UNROLL
       for (int i = 0; i < 3; ++i) step.add_to_gradient(kPeephole, i * p.hidden + unit, d.peephole[i]);
     }
+    if constexpr (Norm) {
+      through_gate_gains(unit, d);
+    } else {
+      store_gates<Cell::traits.separate_e>(unit, d.a, d.e);
+    }
+  }
+
+  FUSED_DEVICE void through_gate_gains(int unit, const Unit<Real>& d) {
     FUSED_UNROLL
     for (int g = 0; g < kGates; ++g) {
       const int index = g * p.hidden + unit;
       const Real d_e = Cell::traits.separate_e ? d.e[g] : d.a[g];
-      if (p.layer_norm) {
-        d_normal_a()[index] = through_gain(d.a[g], p.record.normal_a, kGainIh, kBiasIh, index, gate_means);
-        d_normal_e()[index] = through_gain(d_e, p.record.normal_e, kGainHh, kBiasHh, index, gate_means + 2);
-      } else {
-        step.next_operand()[g * p.panel_stride + unit] =
-            step.store_gate(index, d.a[g], d_e, Cell::traits.separate_e);
-      }
+      d_normal_a()[index] = through_gain(d.a[g], p.record.normal_a, kGainIh, kBiasIh, index, gate_means);
+      d_normal_e()[index] = through_gain(d_e, p.record.normal_e, kGainHh, kBiasHh, index, gate_means + 2);
     }
   }
 
   FUSED_DEVICE void normalize_gates() {
     average_over_row(gate_means, kGates * p.hidden);
-    for_own_units(p, p.hidden, [&](int unit) {
+    for_own_units<Norm>(p.hidden, [&](int unit) {
+      Real d_a[kGates], d_e[kGates];
       FUSED_UNROLL
       for (int g = 0; g < kGates; ++g) {
         const int index = g * p.hidden + unit;
-        const Real d_a = through_norm(d_normal_a()[index], p.record.normal_a, kScaleA, index, gate_means);
-        const Real d_e = through_norm(d_normal_e()[index], p.record.normal_e, kScaleE, index, gate_means + 2);
-        step.next_operand()[g * p.panel_stride + unit] = step.store_gate(index, d_a, d_e, true);
+        d_a[g] = through_norm(d_normal_a()[index], p.record.normal_a, kScaleA, index, gate_means);
+        d_e[g] = through_norm(d_normal_e()[index], p.record.normal_e, kScaleE, index, gate_means + 2);
       }
+      store_gates<true>(unit, d_a, d_e);
     });
+  }
+
+  template <bool Separate>
+  FUSED_DEVICE void store_gates(int unit, const Real* d_a, const Real* d_e) const {
+    step.template store_gates<kGates, Separate>(unit, d_a, d_e, step.next_operand() + unit, p.panel_stride);
   }
 
   FUSED_DEVICE Real* d_normal_a() const { return step.scratch(); }
@@ -149,7 +162,7 @@ template <class T>
 FUSED_KERNEL(kMaxRowThreads, 1)
 void projection_backward(FUSED_PARAMS(BackwardParams) p) {
   const BackwardStep<T> step(p, block_y(), site_of_block(p));
-  for_own_units(p, p.outputs, [&](int unit) {
+  for_own_units<false>(p.outputs, [&](int unit) {
     const auto d_h = take_in_d_h(step, unit);
     const T d_projected = narrow<T>(d_h.to_cell);
     step.carried_h()[unit] = step.leaving(d_h.past_cell, 0);
@@ -161,13 +174,13 @@ void projection_backward(FUSED_PARAMS(BackwardParams) p) {
 template <class Cell, class T>
 FUSED_KERNEL(kMaxRowThreads, 1)
 void link_backward(FUSED_PARAMS(BackwardParams) p) {
-  RowBackward<Cell, T>(p).run_link();
+  RowBackward<Cell, T, false>(p).run_link();
 }
 
-template <class Cell, class T>
+template <class Cell, class T, bool Norm>
 FUSED_KERNEL(kMaxRowThreads, 1)
 void cell_backward(FUSED_PARAMS(BackwardParams) p) {
-  RowBackward<Cell, T>(p).run_cell();
+  RowBackward<Cell, T, Norm>(p).run_cell();
 }
 
 template <class T>
@@ -175,13 +188,13 @@ FUSED_KERNEL(kMaxRowThreads, 1)
 void initial_state_backward(FUSED_PARAMS(BackwardParams) p) {
   const BackwardStep<T> step(p, block_y(), site_of_block(p));
   if (step.track.d_h0) {
-    for_own_units(p, p.outputs, [&](int unit) {
+    for_own_units<false>(p.outputs, [&](int unit) {
       step.store_initial(step.track.d_h0, unit, take_in_d_h(step, unit).past_cell);
     });
   }
   if (step.track.d_c0) {
-    for_own_units(p, p.hidden,
-                  [&](int unit) { step.store_initial(step.track.d_c0, unit, step.carried_c()[unit]); });
+    for_own_units<false>(
+        p.hidden, [&](int unit) { step.store_initial(step.track.d_c0, unit, step.carried_c()[unit]); });
   }
 }
 

@@ -7,7 +7,7 @@
 
 namespace fused_rnn::cuda {
 
-template <class Cell, class T>
+template <class Cell, class T, bool Norm>
 class RowForward {
   using Real = RealOf<T>;
   static constexpr int kGates = Cell::traits.gates, kFirstGates = Cell::traits.first_gates;
@@ -19,57 +19,91 @@ class RowForward {
       : p(params), step(params, block_y(), site_of_block(params)) {}
 
   FUSED_DEVICE void run_cell() {
-    if (p.layer_norm) {
-      find_moments(p, kGates * p.hidden, moments, [&](int scale, int index) { return raw(scale, index); });
+    if constexpr (Norm) {
+      const T* a = step.track.a.template at<T>(step.site.token);
+      find_moments(kGates * p.hidden, moments, [&](int which, int index) {
+        return which == kScaleE ? load_product(index) : step.site.exists ? widen(a[index]) : Real(0);
+      });
       save_scale(kScaleA, moments[kScaleA]);
       save_scale(kScaleE, moments[kScaleE]);
     }
-    for_own_units(p, p.hidden, [&](int unit) { first_stage(unit); });
+    for_own_units<Norm>(p.hidden, [&](int unit) { first_stage(unit); });
     if constexpr (kLink == Link::normalize) {
       const Real* link = step.scratch() + kFirstKept * p.hidden;
       Moments<Real> of_link[1];
-      find_moments(p, p.hidden, of_link, [&](int, int unit) { return link[unit]; });
+      find_moments(p.hidden, of_link, [&](int, int unit) { return link[unit]; });
       save_scale(kScaleLink, of_link[0]);
-      for_own_units(p, p.hidden, [&](int unit) {
+      for_own_units<Norm>(p.hidden, [&](int unit) {
         const Real normal = normalize(link[unit], of_link[0].mean, of_link[0].scale);
-        step.save(p.record.link, unit, normal);
         second_stage(unit, normal * step.weight(kGainC, unit) + step.weight(kShiftC, unit));
+        if (step.has_record()) step.save(p.record.link, unit, normal);
       });
     }
   }
 
   FUSED_DEVICE void run_link() {
-    for_own_units(p, p.hidden, [&](int unit) {
+    for_own_units<Norm>(p.hidden, [&](int unit) {
       second_stage(unit, step.inner_product()[unit] + step.weight(kBiasHh, kFirstGates * p.hidden + unit));
     });
   }
 
  private:
-  // W_ih x for kScaleA, and W_hh h for kScaleE.
-  FUSED_DEVICE Real raw(int which, int index) const {
-    if (which == kScaleA) return widen(step.input_product(index));
-    return p.zero_product ? Real(0) : step.entering(step.product()[index]);
+  // A unit's W_ih x or W_hh h, with its bias. All are loaded before any is used, so the loads travel
+  // together.
+  template <class Stored, int Count>
+  struct Terms {
+    Stored products[Count] = {};
+    T biases[Count];
+  };
+
+  FUSED_DEVICE Real load_product(int index) const {
+    return p.zero_product || step.site.reset ? Real(0) : step.product()[index];
   }
 
-  // The same after layer norm and the bias: a or e.
-  FUSED_DEVICE Real gate_term(int which, int index) const {
-    const bool is_a = which == kScaleA;
-    Real value = raw(which, index);
-    if (p.layer_norm) value = normal(which, value) * step.weight(is_a ? kGainIh : kGainHh, index);
-    return value + step.weight(is_a ? kBiasIh : kBiasHh, index);
+  FUSED_DEVICE Terms<T, kGates> load_a(int unit) const {
+    Terms<T, kGates> terms;
+    step.load_input_products(terms.products, unit);
+    FUSED_UNROLL
+    for (int g = 0; g < kGates; ++g) terms.biases[g] = step.stored_weight(kBiasIh, g * p.hidden + unit);
+    return terms;
   }
 
-  FUSED_DEVICE Real normal(int which, Real value) const {
-    return normalize(value, moments[which].mean, moments[which].scale);
+  FUSED_DEVICE Terms<Real, kFirstGates> load_e(int unit) const {
+    Terms<Real, kFirstGates> terms;
+    FUSED_UNROLL
+    for (int g = 0; g < kFirstGates; ++g) {
+      terms.products[g] = load_product(g * p.hidden + unit);
+      terms.biases[g] = step.stored_weight(kBiasHh, g * p.hidden + unit);
+    }
+    return terms;
+  }
+
+  // Makes a or e. With `saves`, layer norm's results go to the record.
+  template <class Stored, int Count>
+  FUSED_DEVICE void combine(const Terms<Stored, Count>& terms, Scale which, int unit, bool saves,
+                            Real* sums) const {
+    FUSED_UNROLL
+    for (int g = 0; g < Count; ++g) sums[g] = widen(terms.products[g]);
+    if constexpr (Norm) {
+      const Weight gain = which == kScaleA ? kGainIh : kGainHh;
+      const int64_t field = which == kScaleA ? p.record.normal_a : p.record.normal_e;
+      Real gains[Count];
+      FUSED_UNROLL
+      for (int g = 0; g < Count; ++g) gains[g] = step.weight(gain, g * p.hidden + unit);
+      FUSED_UNROLL
+      for (int g = 0; g < Count; ++g) {
+        const Real normal = normalize(sums[g], moments[which].mean, moments[which].scale);
+        if (saves) step.save(field, g * p.hidden + unit, normal);
+        sums[g] = normal * gains[g];
+      }
+    }
+    FUSED_UNROLL
+    for (int g = 0; g < Count; ++g) sums[g] += widen(terms.biases[g]);
   }
 
   FUSED_DEVICE void save_scale(Scale which, const Moments<Real>& found) const {
-    if (thread_index() == 0) step.template save<Real>(p.record.scales, which, found.scale);
-  }
-
-  FUSED_DEVICE void load_a(Unit<Real>& u, int unit) const {
-    FUSED_UNROLL
-    for (int g = 0; g < kGates; ++g) u.a[g] = gate_term(kScaleA, g * p.hidden + unit);
+    if (thread_index() == 0 && step.has_record())
+      step.template save<Real>(p.record.scales, which, found.scale);
   }
 
   // With a projection h has other units than the cell, which therefore does not read it.
@@ -77,23 +111,17 @@ class RowForward {
 
   FUSED_DEVICE void first_stage(int unit) const {
     Unit<Real> u{};
-    load_a(u, unit);
-    FUSED_UNROLL
-    for (int g = 0; g < kFirstGates; ++g) u.e[g] = gate_term(kScaleE, g * p.hidden + unit);
+    const auto a = load_a(unit);
+    const auto e = load_e(unit);
     const Real h = load_h(unit), c = Cell::traits.has_c ? step.carried_c()[unit] : Real(0);
+    step.template load_peepholes<Cell>(u, unit);
+    combine(a, kScaleA, unit, step.has_record(), u.a);
+    combine(e, kScaleE, unit, step.has_record(), u.e);
     u.h = step.entering(h);
     u.c = step.entering(c);
-    step.template load_peepholes<Cell>(u, unit);
     Cell::first(u);
 
-    step.template save_kept<0, kFirstKept>(u, unit);
-    if (p.layer_norm && step.has_record()) {
-      FUSED_NO_UNROLL
-      for (int index = unit; index < kGates * p.hidden; index += p.hidden) {
-        step.save(p.record.normal_a, index, normal(kScaleA, raw(kScaleA, index)));
-        step.save(p.record.normal_e, index, normal(kScaleE, raw(kScaleE, index)));
-      }
-    }
+    if (step.has_record()) step.template save_first_stage<Cell>(u, unit);
     if constexpr (Cell::traits.has_c) step.advance_c(unit, c, u.next_c);
     if constexpr (kLink == Link::none) {
       emit(unit, h, u.next_h);
@@ -107,14 +135,15 @@ class RowForward {
 
   FUSED_DEVICE void second_stage(int unit, Real linked) const {
     Unit<Real> u{};
-    load_a(u, unit);
+    const auto a = load_a(unit);
     FUSED_UNROLL
     for (int i = 0; i < kFirstKept; ++i) u.kept[i] = step.scratch()[i * p.hidden + unit];
     const Real h = load_h(unit);
+    combine(a, kScaleA, unit, false, u.a);
     u.h = step.entering(h);
     u.linked = linked;
     Cell::second(u);
-    step.template save_kept<kFirstKept, kKept>(u, unit);
+    if (step.has_record()) step.template save_kept<kFirstKept, kKept>(u, unit);
     emit(unit, h, u.next_h);
   }
 
@@ -122,13 +151,13 @@ class RowForward {
     if (p.projection) {
       to_inner_product(p.record.unprojected, unit, next_h);
     } else {
-      step.next_operand()[unit] = step.advance_h(unit, carried, next_h);
+      step.advance_h(unit, carried, next_h, step.next_operand()[unit]);
     }
   }
 
   FUSED_DEVICE void to_inner_product(int64_t field, int unit, Real value) const {
     step.inner_operand()[unit] = narrow<T>(value);
-    step.save(field, unit, value);
+    if (step.has_record()) step.save_operand(field, unit, value);
   }
 
   const ForwardParams& p;
@@ -136,24 +165,24 @@ class RowForward {
   Moments<Real> moments[2];  // of a and e
 };
 
-template <class Cell, class T>
+template <class Cell, class T, bool Norm>
 FUSED_KERNEL(kMaxRowThreads, 1)
 void cell_forward(FUSED_PARAMS(ForwardParams) p) {
-  RowForward<Cell, T>(p).run_cell();
+  RowForward<Cell, T, Norm>(p).run_cell();
 }
 
 template <class Cell, class T>
 FUSED_KERNEL(kMaxRowThreads, 1)
 void link_forward(FUSED_PARAMS(ForwardParams) p) {
-  RowForward<Cell, T>(p).run_link();
+  RowForward<Cell, T, false>(p).run_link();
 }
 
 template <class T>
 FUSED_KERNEL(kMaxRowThreads, 1)
 void projection_forward(FUSED_PARAMS(ForwardParams) p) {
   const ForwardStep<T> step(p, block_y(), site_of_block(p));
-  for_own_units(p, p.outputs, [&](int unit) {
-    step.next_operand()[unit] = step.advance_h(unit, step.carried_h()[unit], step.inner_product()[unit]);
+  for_own_units<false>(p.outputs, [&](int unit) {
+    step.advance_h(unit, step.carried_h()[unit], step.inner_product()[unit], step.next_operand()[unit]);
   });
 }
 

@@ -18,50 +18,46 @@ void tile(FUSED_PARAMS(typename Work::Params) p) {
   const int member = block_x() % tiling.members, team = block_x() / tiling.members;
   const int direction = p.first_direction + block_y(), batch = int(p.timeline.sequence.batch);
 
-  const Product product(tiling, p.tracks[direction].packed_weights, member);
-  const TileExchange<T, Work::kOperandPanels, Persistent> exchange(p, p.tracks[direction], member);
-  const Work work{p, direction};
-  work.prepare(member);
-  exchange.open();
-  if constexpr (!Persistent) {
-    wait_for_previous_launch();
-    let_next_launch_start();
-  }
-
   // A thread keeps one unit, and the same rows at every step, so the carried state is its own.
-  const int tile_unit = thread_index() & (tiling.units() - 1), unit = member * tiling.units() + tile_unit;
-  const int first_tile_row = thread_index() >> tiling.unit_bits, row_step = kTileThreads >> tiling.unit_bits;
+  const int tile_unit = thread_index() & (tiling.units() - 1),
+            unit = pinned(member * tiling.units() + tile_unit);
+  const int first_row = thread_index() >> tiling.unit_bits, row_step = kTileThreads >> tiling.unit_bits;
+
+  const Product product(tiling, p.tracks[direction].packed_weights, member, tile_unit);
+  const TileExchange<T, Work::kOperandPanels, Persistent> exchange(p, p.tracks[direction], member);
+  Work work(p, direction, {unit, tile_unit});
+  exchange.open();
 
   FUSED_NO_UNROLL
   for (int i = 0; i < (Persistent ? p.steps : 1); ++i) {
-    const int64_t step = p.step + Work::kStepSign * i;
+    work.enter_step(i);
     FUSED_NO_UNROLL
     for (int first = team * tiling.rows; first < batch; first += tiling.teams * tiling.rows) {
       const RowRange rows{first, smaller(tiling.rows, batch - first)};
       const int own_rows = unit < p.hidden ? rows.count : 0;
-      const auto item = [&](int tile_row) { return Item{first + tile_row, unit, tile_row, tile_unit}; };
 
-      exchange.request(i, rows);
-      typename Work::Loaded loaded{};
-      if (first_tile_row < own_rows) loaded = work.load(step, item(first_tile_row));
-      if (unit % 8 == 0) {  // one call for every 32 bytes or less
-        FUSED_NO_UNROLL
-        for (int row = first_tile_row; row < own_rows; row += row_step) {
-          work.prefetch_step(step + Work::kStepSign * kPrefetchSteps, item(row));
-        }
+      typename Work::Loaded next{};
+      if (first_row < own_rows) next = work.load_token(first + first_row);
+      if constexpr (!Persistent) {
+        wait_for_previous_launch();
+        let_next_launch_start();
       }
+      exchange.request(i, rows);
+      if (first_row < own_rows) work.load_state(first + first_row, next);
       exchange.receive(i, rows);
       product.multiply(exchange.operand(i), rows.count);
       sync_block();
 
       const Outbox<T> outbox = exchange.outbox(i, rows);
       FUSED_NO_UNROLL
-      for (int row = first_tile_row; row < own_rows; row += row_step) {
-        const typename Work::Loaded current = loaded;
-        if (row + row_step < own_rows) loaded = work.load(step, item(row + row_step));
-        float sums[Product::kSums];
-        product.collect(row, tile_unit, sums);
-        work.finish(step, item(row), current, sums, outbox);
+      for (int row = first_row; row < own_rows; row += row_step) {
+        const typename Work::Loaded current = next;
+        if (row + row_step < own_rows) {
+          next = work.load_token(first + row + row_step);
+          work.load_state(first + row + row_step, next);
+        }
+        work.finish(first + row, current, product.collect(row), outbox.at(row, tile_unit),
+                    outbox.panel_stride);
       }
       exchange.send(i, rows);
     }

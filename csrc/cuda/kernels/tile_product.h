@@ -6,33 +6,47 @@
 
 namespace fused_rnn::cuda {
 
+// A unit's values for all gates, or its one value.
+template <int Count>
+struct alignas(padded_sums(Count) * sizeof(float)) Sums {
+  float of[padded_sums(Count)];
+};
+
 // Each warp keeps its first `Held` slabs in registers and the rest in shared memory. It leaves its sums in
 // the partials: forward one for each panel, backward their total.
 template <class T, Pass Way, int Panels, int Held>
 class TileProduct {
   static constexpr bool kForward = Way == Pass::forward;
+  static constexpr int kSums = kForward ? Panels : 1, kSlabWeights = weight_pieces(Panels);
   using Slab = Piece[Panels][2];
+  using Result = Sums<kSums>;
 
  public:
-  static constexpr int kSums = kForward ? Panels : 1;
-
-  // The weights are ready after finish_copies.
-  FUSED_DEVICE TileProduct(const Tiling& tiling, const Piece* packed, int member) : tiling_(tiling) {
+  // `unit` is the one that this thread collects. The weights are ready after finish_copies.
+  FUSED_DEVICE TileProduct(const Tiling& tiling, const Piece* packed, int member, int unit)
+      : tiling_(tiling) {
+    const int split = warp() * kGroupUnits >> tiling.unit_bits;
+    const int summed_unit = (warp() * kGroupUnits & (tiling.units() - 1)) + quad();
+    const int shared_slabs = larger(tiling.depth - Held, 0);
+    slabs_ = shared_memory<Piece>((warp() * shared_slabs * kSlabWeights + lane()) * kPieceBytes);
+    stored_ = shared_memory(tiling.partials_at + split * split_bytes() + summed_unit * int(sizeof(Result)));
+    collected_ = shared_memory(tiling.partials_at + unit * int(sizeof(Result)));
+    first_piece_ = pinned(warp() < tiling.warps() ? split * tiling.depth * kSlabPieces + quad_lane() : -1);
     if (!multiplies()) return;
-    const Piece* own =
-        packed + (member * tiling.warps() + warp()) * tiling.depth * weight_pieces(Panels) + lane();
+
+    const Piece* own = packed + (member * tiling.warps() + warp()) * tiling.depth * kSlabWeights + lane();
     FUSED_UNROLL
     for (int k = 0; k < Held; ++k) {
-      if (k < tiling.depth) read_slab(held_[k], own + k * weight_pieces(Panels));
+      if (k < tiling.depth) read_slab(held_[k], own + k * kSlabWeights);
     }
-    Piece* to = shared_slabs();
-    for (int i = Held * weight_pieces(Panels); i < tiling.depth * weight_pieces(Panels); i += kWarpSize) {
-      start_copy(to + i - Held * weight_pieces(Panels), own + i);
+    for (int i = 0; i < shared_slabs * kSlabWeights; i += kWarpSize) {
+      start_copy(slabs_ + i, own + Held * kSlabWeights + i);
     }
   }
 
-  FUSED_DEVICE void multiply(const char* operand, int rows) const {
+  FUSED_DEVICE void multiply(const Piece* operand, int rows) const {
     if (!multiplies()) return;
+    operand += first_piece_;
     if constexpr (std::is_same_v<T, float>) {
       if (!tiling_.tensor_cores) {
         FUSED_NO_UNROLL
@@ -40,40 +54,35 @@ class TileProduct {
         return;
       }
     }
+    int first = 0;
     FUSED_NO_UNROLL
-    for (int first = 0; first < rows; first += 16) sweep_tensor_cores(operand, first, rows);
+    for (; rows - first > 8; first += 16) sweep_tensor_cores<2>(operand, first, rows);
+    if (first < rows) sweep_tensor_cores<1>(operand, first, rows);
   }
 
-  // After a barrier: the sums for one of the member's units.
-  FUSED_DEVICE void collect(int row, int unit, float (&sums)[kSums]) const {
+  // After a barrier.
+  FUSED_DEVICE Result collect(int row) const {
+    const char* from = collected_ + row * tiling_.partial_row_bytes;
+    Result total = *reinterpret_cast<const Result*>(from);
     FUSED_UNROLL
-    for (int i = 0; i < kSums; ++i) sums[i] = 0;
-    for (int split = 0; split < tiling_.splits; ++split) {
+    for (int split = 1; split < kTileWarps; ++split) {
+      if ((split & (split - 1)) == 0 && split >= tiling_.splits) break;  // `splits` is a power of two
+      const Result part = *reinterpret_cast<const Result*>(from + split * split_bytes());
       FUSED_UNROLL
-      for (int i = 0; i < kSums; ++i) sums[i] += partials(split, row)[i * tiling_.units() + unit];
+      for (int i = 0; i < kSums; ++i) total.of[i] += part.of[i];
     }
+    return total;
   }
 
  private:
   static constexpr int kScalarRows = 2;
 
-  static FUSED_DEVICE int warp() { return thread_index() / kWarpSize; }
-  static FUSED_DEVICE int lane() { return thread_index() % kWarpSize; }
-  static FUSED_DEVICE int quad() { return lane() / 4; }
-  static FUSED_DEVICE int quad_lane() { return lane() % 4; }
-  FUSED_DEVICE bool multiplies() const { return warp() < tiling_.warps(); }
-  FUSED_DEVICE int split() const { return warp() * kGroupUnits >> tiling_.unit_bits; }
-  FUSED_DEVICE int first_unit() const { return (warp() * kGroupUnits & (tiling_.units() - 1)) + quad(); }
-
-  FUSED_DEVICE Piece* shared_slabs() const {
-    const int slabs = tiling_.depth > Held ? tiling_.depth - Held : 0;
-    return reinterpret_cast<Piece*>(shared_memory()) + warp() * slabs * weight_pieces(Panels) + lane();
-  }
-
-  FUSED_DEVICE float* partials(int split, int row) const {
-    return reinterpret_cast<float*>(shared_memory() + tiling_.partials_at) +
-           (split * tiling_.rows + row) * tiling_.partial_stride;
-  }
+  static FUSED_DEVICE int warp() { return unsigned(thread_index()) / kWarpSize; }
+  static FUSED_DEVICE int lane() { return thread_index() & (kWarpSize - 1); }
+  static FUSED_DEVICE int quad() { return lane() >> 2; }
+  static FUSED_DEVICE int quad_lane() { return thread_index() & 3; }
+  FUSED_DEVICE bool multiplies() const { return first_piece_ >= 0; }
+  FUSED_DEVICE int split_bytes() const { return tiling_.rows * tiling_.partial_row_bytes; }
 
   static FUSED_DEVICE void read_slab(Slab& slab, const Piece* from) {
     FUSED_UNROLL
@@ -84,79 +93,78 @@ class TileProduct {
   FUSED_DEVICE void for_each_slab(Body&& body) const {
     FUSED_UNROLL
     for (int k = 0; k < Held; ++k) {
-      if (k < tiling_.depth) body(k, held_[k]);
+      if (k >= tiling_.depth) return;
+      body(k, held_[k]);
     }
-    const Piece* from = shared_slabs();
+    const Piece* from = slabs_;
     FUSED_NO_UNROLL
-    for (int k = Held; k < tiling_.depth; ++k, from += weight_pieces(Panels)) {
+    for (int k = Held; k < tiling_.depth; ++k, from += kSlabWeights) {
       Slab slab;
       read_slab(slab, from);
       body(k, slab);
     }
   }
 
-  // This lane's first piece of a row. A row past the end repeats the last one, and its sums are dropped.
-  FUSED_DEVICE const Piece* lane_pieces(const char* operand, int row, int rows) const {
-    return reinterpret_cast<const Piece*>(operand + smaller(row, rows - 1) * tiling_.operand_row_bytes) +
-           split() * tiling_.depth * kSlabPieces + quad_lane();
+  // A row past the end repeats the last one, and its sums are dropped.
+  FUSED_DEVICE const Piece* row_of(const Piece* operand, int row, int rows) const {
+    const int offset = smaller(row, rows - 1) * tiling_.operand_row_bytes;
+    return reinterpret_cast<const Piece*>(reinterpret_cast<const char*>(operand) + offset);
   }
 
-  FUSED_DEVICE Piece operand_piece(const Piece* pieces, int panel, int k) const {
-    return pieces[((kForward ? 0 : panel) * tiling_.slabs() + k) * kSlabPieces];
+  FUSED_DEVICE Piece piece_of(const Piece* row, int panel, int k) const {
+    return row[((kForward ? 0 : panel) * tiling_.slabs() + k) * kSlabPieces];
   }
 
-  // value(panel) is the sum for `row` and the unit `first_unit() + 8 * upper`.
-  template <class Value>
+  // value(i) is sum i of `Count` for the quad's first unit, or with `upper` for its second, 8 further on.
+  template <int Count, class Value>
   FUSED_DEVICE void store(int row, int upper, Value&& value) const {
-    float* to = partials(split(), row) + first_unit() + 8 * upper;
-    float total = 0;
+    Result result{{value(0)}};
     FUSED_UNROLL
-    for (int panel = 0; panel < Panels; ++panel) {
-      if constexpr (kForward) to[panel * tiling_.units()] = value(panel);
-      total += value(panel);
-    }
-    if constexpr (!kForward) *to = total;
+    for (int i = 1; i < Count; ++i)
+      result.of[kForward ? i : 0] = kForward ? value(i) : result.of[0] + value(i);
+    reinterpret_cast<Result*>(stored_ + row * tiling_.partial_row_bytes)[8 * upper] = result;
   }
 
-  // Sixteen rows, as two tiles of eight.
-  FUSED_DEVICE void sweep_tensor_cores(const char* operand, int first, int rows) const {
-    float sums[2][Panels][4] = {};
-    const Piece* pieces[2] = {lane_pieces(operand, first + quad(), rows),
-                              lane_pieces(operand, first + 8 + quad(), rows)};
+  // A tile is eight rows.
+  template <int Tiles>
+  FUSED_DEVICE void sweep_tensor_cores(const Piece* operand, int first, int rows) const {
+    // Backward, separate sums only serve to keep enough products in flight.
+    constexpr int kChains = kForward || Tiles * Panels <= 4 ? Panels : 2;
+    float sums[Tiles][kChains][4] = {};
+    const Piece* own_rows[Tiles];
+    FUSED_UNROLL
+    for (int tile = 0; tile < Tiles; ++tile)
+      own_rows[tile] = row_of(operand, first + 8 * tile + quad(), rows);
     for_each_slab([&](int k, const Slab& slab) {
       FUSED_UNROLL
-      for (int tile = 0; tile < 2; ++tile) {
-        if (tile == 1 && first + 8 >= rows) continue;
+      for (int tile = 0; tile < Tiles; ++tile) {
         Piece b;
         FUSED_UNROLL
         for (int panel = 0; panel < Panels; ++panel) {
-          if (panel == 0 || !kForward) {
-            b = operand_piece(pieces[tile], panel, k);
-            if constexpr (std::is_same_v<T, float>) {
-              for (uint32_t& word : b.word) word = round_to_tf32(word);
-            }
-          }
-          mma<kDTypeOf<T>>(sums[tile][panel], slab[panel][0], b.word[0], b.word[1]);
-          mma<kDTypeOf<T>>(sums[tile][panel], slab[panel][1], b.word[2], b.word[3]);
+          if (panel == 0 || !kForward) b = piece_of(own_rows[tile], panel, k);
+          mma<kDTypeOf<T>>(sums[tile][panel % kChains], slab[panel][0], b.word[0], b.word[1]);
+          mma<kDTypeOf<T>>(sums[tile][panel % kChains], slab[panel][1], b.word[2], b.word[3]);
         }
       }
     });
     FUSED_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const int tile = i / 4, row = first + 8 * tile + 2 * quad_lane() + i % 2;
-      if (row < rows) store(row, i % 4 / 2, [&](int panel) { return sums[tile][panel][i % 4]; });
+    for (int i = 0; i < 2 * Tiles; ++i) {
+      const int tile = i / 2, column = i % 2, row = first + 8 * tile + 2 * quad_lane() + column;
+      if (row >= rows) continue;
+      store<kChains>(row, 0, [&](int chain) { return sums[tile][chain][column]; });
+      store<kChains>(row, 1, [&](int chain) { return sums[tile][chain][2 + column]; });
     }
   }
 
   // True float32. Each lane of a quad sums over its own piece of every slab.
-  FUSED_DEVICE void sweep_scalar(const char* operand, int first, int rows) const {
+  FUSED_DEVICE void sweep_scalar(const Piece* operand, int first, int rows) const {
     float sums[kScalarRows][Panels][2] = {};
     for_each_slab([&](int k, const Slab& slab) {
       FUSED_UNROLL
       for (int r = 0; r < kScalarRows; ++r) {
         FUSED_UNROLL
         for (int panel = 0; panel < Panels; ++panel) {
-          const Piece b = operand_piece(lane_pieces(operand, first + r, rows), panel, k);
+          const Piece b = piece_of(row_of(operand, first + r, rows), panel, k);
           FUSED_UNROLL
           for (int i = 0; i < 8; ++i) {
             sums[r][panel][i % 2] +=
@@ -174,12 +182,16 @@ class TileProduct {
         sum += shuffle_xor(sum, 2);
       }
       if (i % 4 == quad_lane() && first + i / 2 < rows) {
-        store(first + i / 2, i % 2, [&](int panel) { return sums[i / 2][panel][i % 2]; });
+        store<Panels>(first + i / 2, i % 2, [&](int panel) { return sums[i / 2][panel][i % 2]; });
       }
     }
   }
 
   const Tiling& tiling_;
+  Piece* slabs_;           // this lane's part of the weights in shared memory
+  char* stored_;           // the partials of this warp's split and this quad's unit
+  const char* collected_;  // those of the first split and this thread's unit
+  int first_piece_;        // of an operand's row; negative in a warp that has no share
   Slab held_[Held ? Held : 1];
 };
 

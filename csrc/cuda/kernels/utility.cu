@@ -20,10 +20,11 @@ void copy(FUSED_PARAMS(CopyParams) p) {
   int64_t from = row * job.from.row_stride, to_row = row;
   bool present = bool(job.from);
   if (job.times) {
-    const Site site = site_at(p.timeline, false, job.first_time + time, int(row));
+    const Moment moment = moment_at(p.timeline, int(job.first_time + time), job.first_token);
+    const Site site = site_at(p.timeline, false, moment, int(row));
     if (!site.exists) return;
     from = site.index_in(job.from, 0);
-    to_row = site.token - job.first_token;
+    to_row = site.token;
     present = site.active;
   }
   const int first = int(warp - line * runs) * kCopyColumns + thread_index() % kWarpSize;
@@ -34,6 +35,7 @@ void copy(FUSED_PARAMS(CopyParams) p) {
     if (!present || column >= job.width) continue;
     values[i] = load_any<Real>(job.from, from + column * job.from.unit_stride);
     if (job.mask) values[i] *= static_cast<const Real*>(job.mask)[row * job.width + column];
+    if (job.to_tf32) values[i] = round_to_tf32(float(values[i]));
   }
   FUSED_UNROLL
   for (int i = 0; i < kCopyColumns / kWarpSize; ++i) {
@@ -76,7 +78,7 @@ void column_sum(FUSED_PARAMS(ColumnSumParams) p) {
   Real sum = job.from.dtype == DType::float16    ? sum_rows<Real, Half>(job.from, column, row, end)
              : job.from.dtype == DType::bfloat16 ? sum_rows<Real, BFloat16>(job.from, column, row, end)
                                                  : sum_rows<Real, Real>(job.from, column, row, end);
-  Real* sums = reinterpret_cast<Real*>(shared_memory());
+  Real* sums = shared_memory<Real>();
   sums[thread_index()] = sum;
   sync_block();
   if (warp > 0 || column >= job.width) return;
@@ -122,9 +124,19 @@ void pack(FUSED_PARAMS(PackParams) p) {
           (panel * p.hidden + (forward ? unit : k)) * weights.row_stride + (forward ? k : unit);
       piece.word[word] |= uint32_t(static_cast<const Bits*>(weights.data)[index]) << 16 * i;
     }
-    if (kPerWord == 1 && tiling.tensor_cores) piece.word[word] = round_to_tf32(piece.word[word]);
+    if (kPerWord == 1 && tiling.tensor_cores) {
+      piece.word[word] = bits_of_float(round_to_tf32(float_of_bits(piece.word[word])));
+    }
   }
   p.packed[block_y() * p.pieces + index_in_grid()] = piece;
+}
+
+FUSED_KERNEL(kUtilityThreads, 1) void empty_mailboxes(FUSED_PARAMS(MailboxParams) p) {
+  if (index_in_grid() >= p.pieces) return;
+  const int piece = int(index_in_grid()) % (p.tiling.operand_row_bytes / kPieceBytes);
+  const int panel_pieces = p.tiling.slabs() * kSlabPieces;
+  const bool live = piece / panel_pieces < p.panels && piece % panel_pieces < p.tiling.live_pieces;
+  p.mailboxes[index_in_grid()] = live ? Piece{{kEmpty, kEmpty, kEmpty, kEmpty}} : Piece{};
 }
 
 FUSED_KERNEL(kUtilityThreads, 1) void upload(FUSED_PARAMS(UploadParams) p) {
@@ -148,6 +160,7 @@ Kernel<ColumnSumParams> column_sum_kernel(DType real) {
 Kernel<PackParams> pack_kernel(DType dtype) {
   return size_of(dtype) == 2 ? kernel_of(pack<uint16_t>) : kernel_of(pack<uint32_t>);
 }
+Kernel<MailboxParams> mailbox_kernel() { return kernel_of(empty_mailboxes); }
 Kernel<UploadParams> upload_kernel() { return kernel_of(upload); }
 Kernel<Sequence> length_check_kernel() { return kernel_of(check_lengths); }
 

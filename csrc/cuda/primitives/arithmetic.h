@@ -6,6 +6,7 @@
 namespace fused_rnn::cuda {
 
 FUSED_DEVICE float float_of_bits(uint32_t bits) { return __uint_as_float(bits); }
+FUSED_DEVICE uint32_t bits_of_float(float value) { return __float_as_uint(value); }
 
 FUSED_DEVICE float float_of_half(uint16_t bits) {
   float value;
@@ -31,11 +32,12 @@ FUSED_DEVICE uint16_t round_to_bfloat16(float value) {
 }
 
 // The tensor cores would otherwise cut the low bits off, which biases a sum.
-FUSED_DEVICE uint32_t round_to_tf32(uint32_t bits) {
+FUSED_DEVICE float round_to_tf32(float value) {
+  uint32_t bits = __float_as_uint(value);
 #if __CUDA_ARCH__ >= 800
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
 #endif
-  return bits;
+  return __uint_as_float(bits);
 }
 
 // Within 2 ulp, and 0 for an infinite x.

@@ -26,6 +26,12 @@ FUSED_DEVICE void finish_copies() {
 #endif
 }
 
+// Unlike +=, it does not wait for a load.
+template <class Real>
+FUSED_DEVICE void add_in_memory(Real* sum, Real term) {
+  atomicAdd(sum, term);
+}
+
 FUSED_DEVICE void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
 }

@@ -24,10 +24,20 @@ FUSED_DEVICE int thread_index() { return threadIdx.x; }
 FUSED_DEVICE int thread_count() { return blockDim.x; }
 FUSED_DEVICE int block_x() { return blockIdx.x; }
 FUSED_DEVICE int block_y() { return blockIdx.y; }
+FUSED_DEVICE int block_z() { return blockIdx.z; }
 
-FUSED_DEVICE char* shared_memory() {
+// Hides where a value came from. The compiler then keeps it, where it would work it out anew at each use.
+FUSED_DEVICE int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// A pinned address in the block's shared memory.
+template <class T = char>
+FUSED_DEVICE T* shared_memory(int offset = 0) {
   extern __shared__ Piece dynamic_shared[];
-  return reinterpret_cast<char*>(dynamic_shared);
+  const uint32_t address = pinned(int(__cvta_generic_to_shared(dynamic_shared)) + offset);
+  return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 FUSED_DEVICE void sync_block() { __syncthreads(); }

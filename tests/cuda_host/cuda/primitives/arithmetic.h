@@ -6,7 +6,7 @@
 
 namespace fused_rnn::cuda {
 
-using host::float_of_bits, host::float_of_half;
+using host::bits_of_float, host::float_of_bits, host::float_of_half;
 using host::round_to_bfloat16, host::round_to_half, host::round_to_tf32;
 
 inline float reciprocal(float x) { return 1 / x; }

@@ -18,6 +18,11 @@ inline void start_copy(Piece* to, const Piece* from) {
   host::start_copy(to, from);
 }
 
+template <class Real>
+void add_in_memory(Real* sum, Real term) {
+  *sum += term;
+}
+
 inline void prefetch(const void* global) {
   [[maybe_unused]] const char read = *static_cast<const volatile char*>(global);
 }

@@ -17,7 +17,13 @@ inline int thread_index() { return host::position->thread; }
 inline int thread_count() { return host::position->threads; }
 inline int block_x() { return host::position->block_x; }
 inline int block_y() { return host::position->block_y; }
-inline char* shared_memory() { return host::position->shared; }
+inline int block_z() { return host::position->block_z; }
+inline int pinned(int value) { return value; }
+
+template <class T = char>
+T* shared_memory(int offset = 0) {
+  return reinterpret_cast<T*>(host::position->shared + offset);
+}
 
 using host::sync_block;
 

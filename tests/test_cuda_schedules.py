@@ -1,0 +1,221 @@
+"""Every CUDA schedule, forced, against the reference: on a GPU, or under tests/cuda_host/run.py."""
+
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+from accuracy import assert_accurate, assert_same_bits, distance
+from problems import CELLS, DTYPES, Problem, Trial, dtype_name, each_cell_with
+
+from fused_rnn import _cuda_backend, _native, _schema
+
+HOST = sys.modules.get("cuda_on_host")
+pytestmark = pytest.mark.skipif(
+    not HOST and not torch.cuda.is_available(), reason="needs a GPU or the host build"
+)
+host_only = pytest.mark.skipif(not HOST, reason="pretends to be another GPU")
+
+TILE_SCHEDULES = _cuda_backend.SCHEDULES[1:]
+TILE_CELLS = {
+    "lstm": _schema.LSTM,
+    "gru": _schema.GRU,
+    "rnn_tanh": _schema.RNN_TANH,
+    "rnn_relu": _schema.RNN_RELU,
+}
+TILE_FEATURES = [
+    "no_state final_loss",
+    "packed bidirectional recompute recurrent_dropout",
+    "lengths reset return_states bidirectional zoneout strided",
+    "stacked no_bias batch_first frozen zoneout eval",
+]
+STEPWISE_FEATURES = [
+    "projection peephole no_bias",
+    "layer_norm strided",
+    "packed bidirectional projection layer_norm frozen",
+    "stacked bidirectional lengths reset return_states projection peephole layer_norm zoneout"
+    " recurrent_dropout recompute",
+]
+
+
+@pytest.fixture(autouse=True)
+def gpu(device):
+    if device == "cpu" and not HOST:
+        pytest.skip("the CPU has no schedules")
+    return device
+
+
+@contextmanager
+def forced(schedule, problem, tf32=False):
+    """Forcing falls back where it must, so a test first makes sure that it gets what it names."""
+    if not HOST:
+        oldest = 9 if schedule == "cluster" else 8 if problem.dtype == torch.bfloat16 or tf32 else 7
+        if schedule != "stepwise" and torch.cuda.get_device_capability()[0] < oldest:
+            pytest.skip(f"needs sm_{oldest}0")
+    with _cuda_backend.force_schedule(schedule):
+        if schedule != "stepwise":
+            flags = _schema.BIDIRECTIONAL * ("bidirectional" in problem)
+            sizes = problem.inputs, problem.hidden, problem.hidden
+            spec = _native._C.Spec(TILE_CELLS[problem.cell], flags, _native.DTYPES[problem.dtype], *sizes)
+            for backward in (False, True):
+                plan = _cuda_backend.plan(spec, problem.steps, problem.batch, tf32, backward, 0)
+                if "cannot hold" in plan and not HOST and torch.cuda.get_device_capability() != (9, 0):
+                    pytest.skip("too large for this card")
+                assert plan.startswith(f"{schedule}:")
+        yield
+
+
+def check(schedule, problem, device):
+    with forced(schedule, problem):
+        assert_accurate(problem, device)
+
+
+def tile_problems(feature_sets, **sizes):
+    return [problem for problem in each_cell_with(feature_sets, **sizes) if problem.cell in TILE_CELLS]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+@pytest.mark.parametrize("cell", CELLS)
+def test_stepwise_runs_every_option(cell, dtype, gpu):
+    for problem in each_cell_with(TILE_FEATURES + STEPWISE_FEATURES, steps=19, hidden=37, dtype=dtype):
+        if problem.cell == cell:
+            check("stepwise", problem, gpu)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(
+            "lstm", frozenset({"layer_norm", "projection", "no_state"}), steps=2, batch=2, hidden=530
+        ),  # units > threads
+        Problem(
+            "gru", frozenset({"bidirectional"}), steps=2, batch=2, hidden=150
+        ),  # several blocks for a row
+        Problem(
+            "gru_reset_before", frozenset({"packed", "bidirectional"}), batch=35, hidden=3
+        ),  # rows drop out
+        Problem("lstm", frozenset({"peephole"}), steps=2, batch=600, inputs=3, hidden=1),  # sums in parts
+        Problem("rnn_tanh", frozenset({"packed"}), steps=1100, batch=2, hidden=2, seed=1),  # a long upload
+        Problem("gru", frozenset({"batch_first"}), steps=1, batch=1, inputs=1, hidden=1),
+    ],
+    ids=str,
+)
+def test_stepwise_at_awkward_sizes(problem, gpu):
+    check("stepwise", problem.using(dtype=torch.float64), gpu)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=dtype_name)
+@pytest.mark.parametrize("schedule", TILE_SCHEDULES)
+def test_tiles_run_their_options(schedule, dtype, gpu):
+    for problem in tile_problems(TILE_FEATURES, steps=11, hidden=37, dtype=dtype):
+        check(schedule, problem, gpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=dtype_name)
+@pytest.mark.parametrize(("batch", "hidden"), [(1, 1), (75, 17), (150, 5), (3, 128), (2, 300)])
+@pytest.mark.parametrize("schedule", TILE_SCHEDULES)
+def test_tiles_at_awkward_sizes(schedule, batch, hidden, dtype, gpu):
+    """Many rows take several sweeps or ranges. Many units outgrow the registers, and split the directions."""
+    if schedule == "block" and hidden > 128:
+        hidden = 113
+    if schedule != "tiled" and dtype == torch.float32:
+        hidden = min(hidden, 200)
+    for cell in ("lstm", "gru"):
+        check(
+            schedule, Problem(cell, frozenset({"bidirectional", "lengths"}), 4, batch, 3, hidden, dtype), gpu
+        )
+
+
+@host_only
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=dtype_name)
+@pytest.mark.parametrize("schedule", ["tiled", "block", "grid"])
+def test_tiles_on_turing(schedule, dtype, gpu, set_limits):
+    set_limits(architecture=75, multiprocessors=3, shared_bytes=64 << 10)
+    check(schedule, Problem("lstm", frozenset({"bidirectional"}), 5, 70, 3, 40, dtype), gpu)
+
+
+@pytest.fixture
+def tf32(gpu, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
+    if HOST:
+        HOST.allow_tf32(True)
+    yield
+    if HOST:
+        HOST.allow_tf32(False)
+
+
+@pytest.mark.parametrize("schedule", _cuda_backend.SCHEDULES)
+def test_tf32_is_as_good_as_its_eleven_bits(schedule, gpu, tf32):
+    for problem in tile_problems(["bidirectional"], steps=5, batch=19, hidden=45):
+        if problem.cell == "rnn_relu":
+            continue  # a rounding can flip a unit's slope
+        exact = Trial(problem, gpu, torch.float64).run("reference")
+        with forced(schedule, problem, tf32=True):
+            results = Trial(problem, gpu).run()
+        errors = {name: distance(results[name], value) / value.norm().item() for name, value in exact.items()}
+        assert max(errors.values()) < 4 * 2**-11, errors
+        if schedule != "stepwise":  # cuBLAS may decline to use it
+            assert errors["output"] > 1e-5
+
+
+@pytest.mark.parametrize("schedule", _cuda_backend.SCHEDULES)
+def test_repeats_give_the_same_bits(schedule, gpu):
+    problem = Problem("lstm", frozenset({"bidirectional", "packed"}), 9, 11, 5, 70, torch.float16)
+    trial = Trial(problem, gpu)
+    with forced(schedule, problem):
+        first = trial.run()
+        for _ in range(2 if HOST else 50):
+            assert_same_bits(trial.run(), first)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=dtype_name)
+@pytest.mark.parametrize("schedule", _cuda_backend.SCHEDULES)
+def test_a_nan_stays_in_its_row(schedule, dtype, gpu):
+    """This NaN has every bit set, like the grid's mark for data that has not come. ReLU passes it on."""
+    problem = Problem("rnn_relu", hidden=40, dtype=dtype)
+    trial = Trial(problem, gpu)
+    with forced(schedule, problem), torch.no_grad():
+        clean = trial.forward()["output"]
+        trial.leaves["input"][2, 1].view(torch.int16).fill_(-1)
+        spoiled = trial.forward()["output"]
+    assert spoiled[2:, 1].isnan().all()
+    spoiled[2:, 1] = clean[2:, 1]
+    assert torch.equal(spoiled, clean)
+
+
+@pytest.mark.parametrize("schedule", _cuda_backend.SCHEDULES)
+def test_the_op_takes_float32_gradients_for_half_results(schedule, gpu):
+    layer = Problem("gru").module().to(gpu, torch.float16)
+    input = torch.randn(3, 2, 7, device=gpu, dtype=torch.float16)
+    call = (input, list(layer.parameters()), _schema.GRU, _schema.BIAS | _schema.SAVE, *[None] * 7, 0.0)
+    with _cuda_backend.force_schedule(schedule), torch.no_grad():
+        output, _, saved = torch.ops.fused_rnn.forward(*call)
+        given = torch.randn_like(output)
+        narrow, wide = (
+            torch.ops.fused_rnn.backward(*call, saved, gradient, *[None] * 4, [1, 0, 0, 1, 1, 1, 1])
+            for gradient in (given, given.float())
+        )
+    assert_same_bits(wide, narrow)
+
+
+@host_only
+@pytest.mark.parametrize("length", [-1, 12, 2**40])
+def test_a_bad_length_fails_an_assertion(length, gpu):
+    layer = Problem("gru").module()
+    arguments = torch.randn(11, 2, 7), list(layer.parameters()), _schema.GRU, _schema.BIAS
+    with pytest.raises(RuntimeError, match="lengths must lie between"), torch.no_grad():
+        torch.ops.fused_rnn.forward(*arguments, lengths=torch.tensor([3, length]))
+
+
+@host_only
+@pytest.mark.parametrize(("schedule", "per_step"), {"stepwise": 2, "tiled": 1, "cluster": 0}.items())
+def test_both_directions_share_each_launch(schedule, per_step, gpu, set_limits):
+    set_limits(chunk_bytes=64 << 20)
+    counts = []
+    for steps in (5, 15):
+        problem = Problem("lstm", frozenset({"bidirectional"}), steps)
+        before = HOST.call_count()
+        with forced(schedule, problem):
+            Trial(problem).run()
+        counts.append(HOST.call_count() - before)
+    assert counts[1] - counts[0] == 2 * 10 * per_step
