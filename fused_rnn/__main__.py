@@ -6,7 +6,7 @@ import sys
 import torch
 
 import fused_rnn
-from fused_rnn import _native
+from fused_rnn import _cuda_backend, _native
 
 TOLERANCE = 1e-4  # float32 gives about 1e-7; a broken build gives far more
 TF32_TOLERANCE = 5e-3
@@ -35,9 +35,10 @@ def main() -> int:
     print(f"compiler: {_native._C.compiler}")
     print(f"instruction set: {_native.instruction_sets()[0]} on {platform.machine()}")
     print(f"threads: {threads}")
+    print(f"CUDA: {_cuda_backend.status()}")
     torch.manual_seed(0)
     passed = True
-    for device in ["cpu"]:
+    for device in ["cpu", "cuda"] if _cuda_backend.extension and torch.cuda.is_available() else ["cpu"]:
         for name in ("LSTM", "GRU", "RNN"):
             error = largest_error(name, device)
             within = error < (TF32_TOLERANCE if device == "cuda" else TOLERANCE)

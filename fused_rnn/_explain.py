@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _checks, _modes, _schema
+from . import _checks, _cuda_backend, _modes, _schema
 from ._autograd import needs_gradient
 from ._native import _C, DTYPES
 from ._schema import Call
@@ -38,7 +38,11 @@ def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
         spec = _C.Spec(call.cell, call.flags, DTYPES[call.input.dtype], *sizes)
         many = index == 1 and call.layers() > 2
         lines.append(f"Layers 1 to {call.layers() - 1}:" if many else f"Layer {index}:")
-        lines += [f"  {line}" for line in _cpu_plan(spec, steps, batch, tokens, training)]
+        if device.type == "cuda":
+            plan = _cuda_plan(spec, steps, batch, training, device.index)
+        else:
+            plan = _cpu_plan(spec, steps, batch, tokens, training)
+        lines += [f"  {line}" for line in plan]
     return "\n".join(lines)
 
 
@@ -49,6 +53,13 @@ def _with_input(call: Call, input: Tensor | PackedSequence, batch_first: bool) -
         return call._replace(input=input.unsqueeze(-2))
     is_transposed = batch_first and input.dim() == 3 and not call.flags & _schema.SINGLE_STEP
     return call._replace(input=input.transpose(0, 1) if is_transposed else input)
+
+
+def _cuda_plan(spec: Any, steps: int, batch: int, training: bool, device: int) -> list[str]:
+    return [
+        f"{name} {_cuda_backend.plan(spec, steps, batch, _modes.allows_tf32(), name == 'backward', device)}"
+        for name in ["forward", "backward"][: 1 + training]
+    ]
 
 
 def _cpu_plan(spec: Any, steps: int, batch: int, tokens: int, training: bool) -> list[str]:

@@ -134,6 +134,19 @@ def test_tiles_on_turing(schedule, dtype, gpu, set_limits):
     check(schedule, Problem("lstm", frozenset({"bidirectional"}), 5, 70, 3, 40, dtype), gpu)
 
 
+@pytest.mark.parametrize("schedule", _cuda_backend.SCHEDULES)
+def test_a_few_launches_for_the_sanitizer(schedule, gpu):
+    """Short enough for compute-sanitizer, under which tools/gpu_check.sh runs it."""
+    problems = [
+        Problem("lstm", frozenset({"bidirectional", "packed", "recompute"}), 5, 19, 3, 100, torch.float16),
+        Problem("gru", frozenset({"lengths", "reset", "return_states", "zoneout"}), 4, 3, 5, 37),
+    ]
+    if schedule == "stepwise":
+        problems += each_cell_with(STEPWISE_FEATURES[-1:], steps=3, hidden=37)
+    for problem in problems:
+        check(schedule, problem, gpu)
+
+
 @pytest.fixture
 def tf32(gpu, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")

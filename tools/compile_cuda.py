@@ -1,0 +1,58 @@
+"""Compiles every CUDA file for each architecture, and fails on a warning or a tile kernel's spill.
+
+python tools/compile_cuda.py [75 80 90]
+
+It needs nvcc and no GPU.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+SOURCE = Path(__file__).resolve().parents[1] / "csrc"
+MUST_NOT_SPILL = {"persistent.cu", "tiled.cu"}
+REPORT = re.compile(
+    r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill.*\n.*Used (\d+)"
+)
+
+
+def check(source: Path, architecture: str, folder: str) -> bool:
+    started = time.monotonic()
+    command = ["nvcc", "-std=c++20", "-O3", f"-I{SOURCE}", f"-arch=sm_{architecture}", "-Werror=all-warnings"]
+    command += ["-Xptxas=-v", "-cubin", str(source), "-o", f"{folder}/{source.stem}{architecture}.cubin"]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    kernels = REPORT.findall(done.stdout)
+    if done.returncode or not kernels:
+        print(f"sm_{architecture} {source.name}: FAILED\n{done.stdout}")
+        return False
+    registers = max(int(used) for *_, used in kernels)
+    seconds = time.monotonic() - started
+    print(f"sm_{architecture} {source.name}: {len(kernels)} kernels, {registers} registers, {seconds:.0f} s")
+    # An array that the compiler could not keep in registers shows as a stack frame.
+    spilling = [name for name, stack, spilled, _ in kernels if int(stack) or int(spilled)]
+    if source.name not in MUST_NOT_SPILL:
+        return True
+    for name in spilling:
+        print(f"  FAILED: {name} uses local memory")
+    return not spilling
+
+
+def main() -> int:
+    jobs = [
+        (source, name)
+        for name in sys.argv[1:] or ["75", "80", "90"]
+        for source in sorted(SOURCE.rglob("*.cu"))
+    ]
+    workers = int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(workers) as pool:
+        passed = list(pool.map(lambda job: check(*job, folder), jobs))
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

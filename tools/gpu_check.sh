@@ -1,0 +1,70 @@
+#!/usr/bin/env bash
+# The whole check of the CUDA kernels on a GPU, without a network. It needs nvcc, compute-sanitizer, a CUDA
+# build of torch, pytest, hypothesis, pybind11, ninja and tqdm.
+#
+#   tools/gpu_check.sh [build] [tests] [sanitizers] [bench]     (default: all four)
+#
+# Logs go to $OUT, or build/gpu_check. Each job has a time limit, and the limits add up to under ten minutes;
+# on a machine with few cores, multiply them with SLOWER=3. A job that reaches its limit has failed.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+logs=${OUT:-build/gpu_check}
+mkdir -p "$logs"
+: >"$logs/summary.txt"
+export OMP_NUM_THREADS=1
+
+schedules=(stepwise tiled block cluster grid)
+pytest=(python -m pytest -q -p no:cacheprovider --tb=short --maxfail=20)
+# Tests that take the `device` fixture, whose ids then say cuda.
+ordinary=(tests --ignore-glob='tests/test_cuda_*' -k cuda)
+numerical=(tests/test_{accuracy,options,extreme_values,random_problems}.py -k cuda)
+
+job() { # name, seconds, command
+  local name=$1 limit=$(($2 * ${SLOWER:-1})) started=$SECONDS verdict=ok
+  shift 2
+  timeout --kill-after=5 "$limit" "$@" >"$logs/$name.log" 2>&1 || verdict="FAILED ($?)"
+  printf '%-22s %-13s %4d s  %s\n' "$name" "$verdict" $((SECONDS - started)) "$(tail -n 1 "$logs/$name.log" | cut -c -90)" |
+    tee -a "$logs/summary.txt"
+  [[ $verdict == ok ]]
+}
+
+build() {
+  job build 100 python setup.py build_ext --inplace && job self_check 30 python -m fused_rnn || exit 1
+}
+
+tests() {
+  job default 240 "${pytest[@]}" "${ordinary[@]}" &
+  job schedules 240 "${pytest[@]}" tests/test_cuda_{schedules,loading}.py &
+  job gpu 240 "${pytest[@]}" tests/test_cuda_gpu.py &
+  for schedule in "${schedules[@]}"; do
+    job "forced_$schedule" 240 env FUSED_RNN_CUDA_SCHEDULE="$schedule" "${pytest[@]}" "${numerical[@]}" &
+  done
+  wait
+}
+
+# Without torch's caching, each buffer is an allocation whose ends memcheck knows.
+sanitizers() {
+  for tool in memcheck racecheck; do
+    for schedule in "${schedules[@]}"; do
+      job "${tool}_$schedule" 90 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+        compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=fused_rnn \
+        "${pytest[@]}" tests/test_cuda_schedules.py -k "sanitizer and $schedule" &
+    done
+  done
+  wait
+}
+
+bench() {
+  for schedule in default fastest; do
+    job "bench_$schedule" 65 env FUSED_RNN_CUDA_SCHEDULE="$schedule" python -m bench --device cuda --quick --save "$logs/$schedule"
+  done
+}
+
+(($#)) || set -- build tests sanitizers bench
+for part; do
+  case $part in
+    build | tests | sanitizers | bench) "$part" ;;
+    *) echo "unknown part: $part" >&2 && exit 2 ;;
+  esac
+done
+! grep -q FAILED "$logs/summary.txt"
