@@ -79,10 +79,11 @@ def _cpu_plan(spec: Any, steps: int, batch: int, tokens: int, training: bool) ->
         why = "this build has no OpenMP"
     else:
         why = "more would cost more than they save" if allowed > 1 else "torch.get_num_threads() is 1"
-    packing = {
-        True: "packed, which this many tokens repay",
-        False: "read in place, since packing would not pay",
-    }
+    packing = (
+        "read in place, since packing would not pay",
+        "packed, which this many tokens repay",
+        "packed a panel at a time, since they are used once",
+    )
     return [
         f"instruction set: {plan['instruction_set']}",
         f"threads: {threads} of {allowed}: {why}",

@@ -25,8 +25,8 @@ py::dict plan(const Spec& spec, int64_t steps, int64_t batch, int64_t tokens, bo
   return py::dict("instruction_set"_a = plan.instruction_set->name,
                   "direction_teams"_a = plan.direction_teams, "row_teams"_a = plan.row_teams,
                   "unit_slices"_a = plan.unit_slices, "block_rows"_a = plan.block_rows,
-                  "chunk_steps"_a = plan.chunk_steps, "pack_input"_a = plan.pack_input,
-                  "pack_recurrent"_a = plan.pack_recurrent, "cycles"_a = plan.cycles);
+                  "chunk_steps"_a = plan.chunk_steps, "pack_input"_a = int(plan.pack_input),
+                  "pack_recurrent"_a = int(plan.pack_recurrent), "cycles"_a = plan.cycles);
 }
 
 std::vector<std::string> instruction_set_names() {

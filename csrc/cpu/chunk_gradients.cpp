@@ -18,8 +18,8 @@ void BackwardShare::allocate_chunk_buffers(Arena& arena) {
 
   const int64_t widest = std::max(spec_.input_size, hidden);
   operand_rows_ = arena.rows(tokens, 1, widest, operand_);
-  operand_matrix_ =
-      Matrix(arena, products_, Matrix::Layout::cached_across_depth, {tokens, widest}, operand_, false);
+  operand_matrix_ = Matrix(arena, products_, Matrix::Layout::cached_across_depth, {tokens, widest}, operand_,
+                           Packing::none);
   if (products_.per_word > 1) {
     adjoint_panel_ =
         arena.allocate(ceil_div(tokens, products_.per_word) * kAdjointPanelColumns * size_of(real_));

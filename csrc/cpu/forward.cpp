@@ -5,11 +5,11 @@ namespace fused_rnn::cpu {
 ForwardShare::ForwardShare(const Job& job, Arena& arena, int thread, const ForwardShare* leader)
     : Share(job, arena, thread, leader) {
   const int64_t hidden = spec_.hidden_size, units = units_.size;
-  const auto weights = [&](int64_t depth, int64_t gates, int64_t columns, bool packed) {
+  const auto weights = [&](int64_t depth, int64_t gates, int64_t columns, Packing packing) {
     const Matrix::Shape shape{depth, gates * columns, slices_ == 1 ? 1 : gates};  // whole gates are adjacent
-    return Matrix(arena, products_, Matrix::Layout::along_depth, shape, spec_.dtype, packed);
+    return Matrix(arena, products_, Matrix::Layout::along_depth, shape, spec_.dtype, packing);
   };
-  const bool packed = job.plan.pack_recurrent;
+  const Packing packed = job.plan.pack_recurrent;
   input_weights_ = weights(spec_.input_size, traits_.gates, units, job.plan.pack_input);
   recurrent_weights_ = weights(spec_.output_size, traits_.first_gates, units, packed);
 

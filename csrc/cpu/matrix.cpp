@@ -1,5 +1,7 @@
 #include "cpu/matrix.h"
 
+#include <algorithm>
+
 namespace fused_rnn::cpu {
 namespace {
 
@@ -12,12 +14,14 @@ int64_t word_bytes(const MatrixKernels& kernels) { return size_of(kernels.operan
 }  // namespace
 
 Matrix::Matrix(Arena& arena, const MatrixKernels& kernels, Layout layout, Shape largest, DType dtype,
-               bool packed)
-    : kernels_(&kernels), layout_(layout), shape_(largest), packed_(packed) {
-  const bool across = layout != Layout::along_depth;
-  if (across && (dtype != kernels.operand || kernels.per_word > 1)) packed_ = true;
-  if (!packed_ && layout != Layout::across_depth) return;
-  const int64_t columns = packed_ ? round_up(largest.columns, kernels.lanes) : kernels.panel_columns;
+               Packing packing)
+    : kernels_(&kernels), layout_(layout), shape_(largest), packing_(packing) {
+  // Across the depth, a panel is a thin strip of every row, and only plain reals can be read in place.
+  const bool plain = dtype == kernels.operand && kernels.per_word == 1;
+  if (layout != Layout::along_depth && (packing == Packing::by_panel || !plain)) packing_ = Packing::whole;
+  if (packing_ == Packing::none && layout != Layout::across_depth) return;
+  const int64_t columns =
+      packing_ == Packing::whole ? round_up(largest.columns, kernels.lanes) : kernels.panel_columns;
   storage_ = arena.allocate(ceil_div(largest.depth, kernels.per_word) * columns * word_bytes(kernels));
 }
 
@@ -27,39 +31,70 @@ void Matrix::bind(const Block& source, Shape shape) {
   prepared_ = false;
 }
 
+Panels Matrix::packed_panels(int64_t columns) const {
+  const int64_t word = word_bytes(*kernels_), width = kernels_->panel_columns, tail = columns % width;
+  const int64_t column_bytes = ceil_div(shape_.depth, kernels_->per_word) * word;
+  return {.data = storage_,
+          .panel_stride = width * column_bytes,
+          .depth_stride = width * word,
+          .tail = storage_ + (columns - tail) * column_bytes,
+          .tail_depth_stride = round_up(tail, kernels_->lanes) * word,
+          .depth_block = kPackedDepthBlock};
+}
+
 void Matrix::prepare() {
   const MatrixKernels& kernels = *kernels_;
   const auto [depth, columns, gates] = shape_;
-  const int64_t word = word_bytes(kernels), width = kernels.panel_columns;
-  const int64_t words = ceil_div(depth, kernels.per_word), tail = columns % width, whole = columns - tail;
-  const int64_t tail_stride = round_up(tail, kernels.lanes) * word;
+  const int64_t width = kernels.panel_columns, tail = columns % width;
   prepared_ = true;
-  if (packed_) {
+  if (packing_ == Packing::whole) {
     if (layout_ == Layout::along_depth) {
       kernels.pack_rows(storage_, source_, depth, columns, gates);
     } else {
       kernels.pack(storage_, source_, depth, columns, width);
     }
-    panels_ = {storage_,    words * width * word, width * word, storage_ + whole * words * word,
-               tail_stride, kPackedDepthBlock};
+    panels_ = packed_panels(columns);
     return;
   }
   const bool cached = layout_ == Layout::cached_across_depth;
-  const Block last = source_.from_unit(whole);
-  panels_ = {source_.data,       width * word,
-             source_.row_stride, last.data,
-             source_.row_stride, columns > 4 * width && !cached ? kLyingDepthBlock : kPackedDepthBlock};
+  const Block last = source_.from_unit(columns - tail);
+  panels_ = {.data = source_.data,
+             .panel_stride = width * word_bytes(kernels),
+             .depth_stride = source_.row_stride,
+             .tail = last.data,
+             .tail_depth_stride = source_.row_stride,
+             .depth_block = columns > 4 * width && !cached ? kLyingDepthBlock : kPackedDepthBlock};
   if (!cached && tail % kernels.lanes != 0) {  // whole vectors would run past the matrix's end
     kernels.pack(storage_, last, depth, tail, width);
-    panels_.tail = storage_, panels_.tail_depth_stride = tail_stride;
+    panels_.tail = storage_, panels_.tail_depth_stride = packed_panels(tail).tail_depth_stride;
+  }
+}
+
+void Matrix::multiply_by_panel(const Product& product) {
+  const int64_t width = kernels_->panel_columns, units = shape_.columns / shape_.gates;
+  for (int64_t gate = 0; gate < shape_.gates; ++gate) {
+    for (int64_t unit = 0; unit < units; unit += width) {
+      const int64_t column = gate * units + unit, next = unit + width < units ? unit + width : 0;
+      Product part = product;
+      part.c = product.c.from_unit(column);
+      part.columns = std::min(width, units - unit);
+      if (product.bias) part.bias += column * size_of(product.c.dtype);
+      const Lookahead next_rows{
+          {{source_.at(next, gate + !next), std::min(width, units - next) * source_.row_stride}}, 1};
+      part.lookahead = next || gate + 1 < shape_.gates ? &next_rows : nullptr;
+      kernels_->pack_rows(storage_, source_.from_gate(gate).from_row(unit), shape_.depth, part.columns, 1);
+      kernels_->multiply(part, packed_panels(part.columns));
+    }
   }
 }
 
 void Matrix::multiply(Product product) {
   product.columns = shape_.columns, product.depth = shape_.depth;
   if (product.columns == 0) return;
-  if (!packed_ && layout_ == Layout::along_depth)
+  if (packing_ == Packing::by_panel) return multiply_by_panel(product);
+  if (packing_ == Packing::none && layout_ == Layout::along_depth) {
     return kernels_->multiply_by_rows(product, source_, shape_.gates);
+  }
   if (!prepared_) prepare();
   kernels_->multiply(product, panels_);
 }

@@ -1,10 +1,16 @@
-// The right operand of repeated products, either packed on first use or read as it lies.
+// The right operand of repeated products, packed or read as it lies.
 #pragma once
 
 #include "cpu/arena.h"
 #include "cpu/kernels.h"
 
 namespace fused_rnn::cpu {
+
+enum class Packing {
+  none,      // read as it lies
+  whole,     // packed at the first product, for all of them
+  by_panel,  // for a single product: each panel is packed just before its turn, so it is still in the cache
+};
 
 class Matrix {
  public:
@@ -18,7 +24,8 @@ class Matrix {
   };
 
   Matrix() = default;
-  Matrix(Arena& arena, const MatrixKernels& kernels, Layout layout, Shape largest, DType dtype, bool packed);
+  Matrix(Arena& arena, const MatrixKernels& kernels, Layout layout, Shape largest, DType dtype,
+         Packing packing);
 
   void bind(const Block& source) { bind(source, shape_); }
   void bind(const Block& source, Shape shape);
@@ -28,11 +35,14 @@ class Matrix {
 
  private:
   void prepare();
+  Panels packed_panels(int64_t columns) const;
+  void multiply_by_panel(const Product& product);
 
   const MatrixKernels* kernels_ = nullptr;
   Layout layout_ = Layout::across_depth;
   Shape shape_{};
-  bool packed_ = false, prepared_ = false;
+  Packing packing_ = Packing::none;
+  bool prepared_ = false;
   char* storage_ = nullptr;
   Block source_;
   Panels panels_{};

@@ -86,16 +86,18 @@ class Planner {
   }
 
   // `uses` products with one matrix over `tokens` rows in all. Decides whether to pack it.
-  double products(double depth, double columns, double tokens, double uses, bool& pack) const {
+  double products(double depth, double columns, double tokens, double uses, Packing& packing) const {
     const double bytes = depth * columns * size_of(kernels_.operand);
     const double arithmetic = tokens * depth * columns / (2 * kernels_.lanes * kernels_.per_word);
     const double reading = reread_cycles(bytes);
     const auto overlapped = [](double a, double b) { return std::max(a, b) + 0.2 * std::min(a, b); };
-    const double packing = workload_.prepared_layers ? 0 : bytes / 64 + 1.5 * reread_cycles(bytes);
-    const double packed = overlapped(arithmetic, uses * reading) + packing;
+    const bool once = uses == 1 && !workload_.prepared_layers && bytes > 2 * l2_bytes();
+    const double copying = workload_.prepared_layers ? 0 : bytes / 24 + (once ? 0 : 0.5 * reading);
+    const double packed = overlapped(arithmetic, uses * reading) + copying;
     // In place, each result costs a sum across lanes, and the reads are several streams in place of one.
-    const double lying = overlapped(1.15 * arithmetic + tokens * columns, 1.15 * uses * reading);
-    pack = forced_.packed.value_or(packed < lying && !workload_.narrow_weights);
+    const double lying = overlapped(1.12 * arithmetic + 0.9 * tokens * columns, 1.15 * uses * reading);
+    const bool pack = forced_.packed.value_or(packed < lying && !workload_.narrow_weights);
+    packing = !pack ? Packing::none : once ? Packing::by_panel : Packing::whole;
     return pack ? packed : lying;
   }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "cpu/instruction_set.h"
+#include "cpu/matrix.h"
 
 namespace fused_rnn::cpu {
 
@@ -22,9 +23,9 @@ struct Plan {
   int direction_teams, row_teams, unit_slices;
   int64_t block_rows;   // rows that a team takes through the whole sequence together
   int64_t chunk_steps;  // steps per input product and weight gradient: divides, or is a multiple of, 8
-  bool pack_input, pack_recurrent;  // else the weights are read as they lie
-  bool prefetch;                    // the sequence is too large to stay in the cache
-  double cycles;                    // the estimate that chose this plan
+  Packing pack_input, pack_recurrent;
+  bool prefetch;  // the sequence is too large to stay in the cache
+  double cycles;  // the estimate that chose this plan
 
   int threads() const { return direction_teams * row_teams * unit_slices; }
 };

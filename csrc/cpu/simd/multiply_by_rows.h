@@ -23,6 +23,8 @@ FUSED_INLINE void dot_tile(const Product& product, int64_t row, int64_t column, 
   FUSED_UNROLL
   for (int n = 0; n < Columns; ++n) right_rows[n] = b + lesser(n, count - 1) * b_stride;
 
+  // The rows of b are short streams, over before the hardware has noticed them.
+  const int64_t ahead = (product.backwards ? -Columns : Columns) * b_stride;
   V sums[Rows][Columns] = {};
   for_vectors<lanes * Operands::per_word>(product.depth, [&](int64_t k, auto part) FUSED_LAMBDA {
     V left[Rows];
@@ -32,6 +34,7 @@ FUSED_INLINE void dot_tile(const Product& product, int64_t row, int64_t column, 
     }
     FUSED_UNROLL
     for (int n = 0; n < Columns; ++n) {
+      __builtin_prefetch(right_rows[n] + ahead + k * sizeof(Storage));
       const V right = Operands::template along_depth<Storage>(right_rows[n], k, part);
       FUSED_UNROLL
       for (int r = 0; r < Rows; ++r) sums[r][n] = Operands::multiply_add(sums[r][n], left[r], right);
