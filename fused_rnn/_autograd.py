@@ -17,6 +17,7 @@ backward_op = torch.ops.fused_rnn.backward.default
 _forward_directly = _native._C.forward_directly
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _below_autograd = torch._C._AutoDispatchBelowAutograd
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead  # a tensor that has outlived its torch.func transform
 _is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
 
@@ -37,48 +38,74 @@ def needs_gradient(input: Tensor, weights: Sequence[Tensor], h0: Tensor | None, 
     return torch._C._any_requires_grad(input, weights, h0, c0)
 
 
-class FusedStack(torch.autograd.Function):
-    """apply(cell, flags, sequence, autocast dtype, input, h0, c0, *weights).
+def run_with_gradients(
+    input: Tensor,
+    weights: Sequence[Tensor],
+    cell: int,
+    flags: int,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    sequence: tuple[Any, ...],
+    autocast_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, ...]:
+    """`sequence` holds the op's arguments after c0. Never called under torch.func."""
+    # Function.apply less its Python wrapper, which takes 2 µs to do only this unwrapping.
+    return _apply(
+        (cell, flags, sequence, autocast_dtype),
+        _unwrap_if_dead(input),
+        None if h0 is None else _unwrap_if_dead(h0),
+        None if c0 is None else _unwrap_if_dead(c0),
+        *map(_unwrap_if_dead, weights),
+    )
 
-    `sequence` holds the op's arguments after c0. Weights are cast in here, so that under autocast their
-    gradients are never rounded to 16 bits. The style is forward(ctx, ...): setup_context costs 16 µs more.
+
+class FusedStack(torch.autograd.Function):
+    """Weights are cast in here, so that under autocast their gradients are never rounded to 16 bits.
+
+    The style is forward(ctx, ...), since setup_context costs 16 µs more.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, cell: int, flags: int, sequence: tuple[Any, ...], dtype: torch.dtype | None, *tensors: Any
+        ctx: Any,
+        settings: tuple[Any, ...],
+        input: Tensor,
+        h0: Tensor | None,
+        c0: Tensor | None,
+        *weights: Tensor,
     ) -> tuple[Tensor, ...]:
-        input, h0, c0, *weights = tensors
-        cast = _modes.autocast(weights, dtype)
-        *results, saved = run_kernels(input, cast, cell, flags | _schema.SAVE, h0, c0, *sequence)
+        cell, flags, sequence, dtype = settings
+        cast = weights if dtype is None else _modes.autocast(weights, dtype)
+        results = run_kernels(input, cast, cell, flags | _schema.SAVE, h0, c0, *sequence)
+        saved = results[-1] if flags & _schema.SAVE else results.pop()
         sequence += _NO_SEQUENCE[len(sequence) :]
-        ctx.save_for_backward(saved, *sequence[:-1], *tensors)
-        ctx.options = cell, flags, sequence[-1], dtype
+        ctx.save_for_backward(saved, *sequence[:-1], input, h0, c0, *weights)
+        ctx.settings = cell, flags, sequence[-1], dtype
         ctx.set_materialize_grads(False)
-        return (*results, saved) if flags & _schema.SAVE else tuple(results)
+        return tuple(results)
 
     @staticmethod
     @_modes.compiled_only_inline
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        cell, flags, zoneout, dtype = ctx.options
+        cell, flags, zoneout, dtype = ctx.settings
         saved, batch_sizes, lengths, reset, mask, seeds, input, h0, c0, *weights = ctx.saved_tensors
-        sequence = batch_sizes, lengths, reset, mask, seeds, zoneout
-        call = Call(input, weights, cell, flags | _schema.SAVE, h0, c0, *sequence)
-        needs = ctx.needs_input_grad[4:]
+        call = Call(input, weights, cell, flags, h0, c0, batch_sizes, lengths, reset, mask, seeds, zoneout)
+        needs = ctx.needs_input_grad[1:]
         if flags & _schema.SAVE:
             incoming = incoming[:-1]
         unfused = _must_be_differentiable(incoming)
-        if _modes.is_plain(input) and (unfused or input.numel() * len(weights[0]) > _WORTH_ASKING):
+        if _modes.is_plain(input) and (unfused or input.numel() * weights[0].shape[0] > _WORTH_ASKING):
             needs = _asked_for(ctx, needs, (input, h0, c0, *weights))
             if not any(needs):
-                return (None,) * (4 + len(needs))
+                return (None,) * (1 + len(needs))
         if unfused:
             gradients = iter(_reference_gradients(call, dtype, incoming, needs))
         else:
             gradients = iter(_fused_gradients(call, dtype, saved, incoming, needs))
-        return None, None, None, None, *[next(gradients) if need else None for need in needs]
+        return None, *[next(gradients) if need else None for need in needs]
 
 
+_apply: Any = super(torch.autograd.Function, FusedStack).apply  # type: ignore[misc]
 _NO_SEQUENCE = (None, None, None, None, None, 0.0)
 _WORTH_ASKING = 2**23  # multiply-adds in the first input product, against up to 10 µs for _asked_for
 
@@ -112,8 +139,8 @@ def _fused_gradients(
     if call.cell != _schema.LSTM:
         slots.insert(2, None)  # c_n
     slots += [None] * (5 - len(slots))
-    weights = _modes.autocast(call.weights, dtype)
-    return backward_op(call.input, weights, *call[2:], saved, *slots, [int(need) for need in needs])
+    weights, flags = _modes.autocast(call.weights, dtype), call.flags | _schema.SAVE
+    return backward_op(call.input, weights, call.cell, flags, *call[4:], saved, *slots, list(map(int, needs)))
 
 
 def _reference_gradients(

@@ -122,9 +122,11 @@ class RNNCell(FusedCell, nn.RNNCell):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if is_scripting():
             return self._namesake_forward(input, hx)
-        if self.nonlinearity not in ("tanh", "relu"):  # torch.nn, too, objects only now
-            raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")
         return self._step(self._cell(), input, hx, None)[0]
 
     def _cell(self) -> int:
-        return _schema.RNN_TANH if self.nonlinearity == "tanh" else _schema.RNN_RELU
+        if self.nonlinearity == "tanh":
+            return _schema.RNN_TANH
+        if self.nonlinearity != "relu" and hasattr(self, "_flags"):  # as in torch.nn, not while constructing
+            raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")
+        return _schema.RNN_RELU

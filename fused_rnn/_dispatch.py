@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from . import _checks, _modes, _native, _onnx, _schema, reference
-from ._autograd import FusedStack, backward_op, forward_op, needs_gradient, run_kernels
+from ._autograd import backward_op, forward_op, needs_gradient, run_kernels, run_with_gradients
 from ._schema import Call
 
 _library = torch.library.Library("fused_rnn", "FRAGMENT")
@@ -74,9 +74,7 @@ def _differentiable_forward(*arguments: Any) -> Sequence[Tensor]:
     if _modes.is_transformed():
         return _unfused_forward(*call)
     if torch.is_grad_enabled() and needs_gradient(call.input, call.weights, call.h0, call.c0):
-        return FusedStack.apply(
-            call.cell, call.flags, call[6:], None, call.input, call.h0, call.c0, *call.weights
-        )
+        return run_with_gradients(*call[:6], call[6:])
     return run_kernels(*call)
 
 

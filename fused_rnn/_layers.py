@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _schema
+from . import _modes, _schema
 from ._frontend import Lengths, State, run_layers
 from ._module_base import FusedModule, check_option
 from ._routing import run_stack
@@ -44,6 +44,15 @@ class FusedLayer(FusedModule, nn.RNNBase):
         return run_layers(
             run_stack, self._cell(), flags, weights, input, hx, self.batch_first, lengths, reset, noise
         )
+
+    def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs while tracing. The legacy ONNX exporter passes a bare layer all its arguments by position."""
+        if len(args) == 5 and type(self).forward is FusedLayer.forward:
+            input, hx, lengths, reset, as_tensor = args
+            with _modes.jit_tracing_paused():
+                return_states = bool(as_tensor)
+            return super()._slow_forward(input, hx, lengths=lengths, reset=reset, return_states=return_states)
+        return super()._slow_forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_setting = (name == "dropout" or name in self._options) and "_flags" in self.__dict__

@@ -1,5 +1,6 @@
 """What PyTorch is doing around a call. The private names read here are pinned by tests/test_func.py."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -53,7 +54,7 @@ def _run_by_dynamo(function: Callable[[], bool]) -> Callable[[], bool]:
 
 @_run_by_dynamo
 def is_onnx_export() -> bool:
-    return torch.onnx.is_in_onnx_export()
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 @_run_by_dynamo

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 from . import _checks, _schema, _torchscript
 
-_module_getattr = nn.Module.__getattr__
 _module_call = nn.Module._wrapped_call_impl  # fx patches __call__ while it traces
 
 # The options that torch.nn lacks, and the values at which a class is its namesake.
@@ -34,6 +33,12 @@ class FusedModule(nn.Module):
     """Comes before the torch.nn class among a class's bases."""
 
     _options: tuple[str, ...] = ()  # the keys of DEFAULTS that the class takes
+    _is_ordinary = True  # no subclass or mixin has changed how it is called or how attributes are found
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        others = [base for base in cls.__mro__ if base not in (FusedModule, nn.Module)]
+        cls._is_ordinary = not any("__call__" in vars(base) or "__getattr__" in vars(base) for base in others)
 
     def _build(self, build_namesake: Callable[[], None], **options: Any) -> None:
         """Runs torch.nn's constructor, holding back its initialisation until every parameter exists."""
@@ -75,11 +80,7 @@ class FusedModule(nn.Module):
         """The weights as attribute access gives them now, in the ops' order."""
         names = self._weight_names
         # nn.Module.__getattr__ is slow, so parameters that nothing shadows bypass it.
-        if (
-            not is_dynamo_compiling()
-            and type(self).__getattr__ is _module_getattr
-            and self.__dict__.keys().isdisjoint(names)
-        ):
+        if self._is_ordinary and not is_dynamo_compiling() and self.__dict__.keys().isdisjoint(names):
             parameters: Any = self._parameters
             try:
                 return [parameters[name] for name in names]
@@ -110,6 +111,8 @@ class FusedModule(nn.Module):
         return self  # another module would take this one's place in the user's eager model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if nn.Module.__call__ is _module_call and self._is_ordinary and self._compiled_call_impl is None:
+            return self._call_impl(*args, **kwargs)  # all that nn.Module.__call__ would do, a frame sooner
         # fx traces into every class from outside torch.nn, so the module makes itself a leaf. Doing that
         # in `forward` would run its hooks twice.
         if nn.Module.__call__ is not _module_call and (tracer := _fx_tracer(args, kwargs)):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _checks, _modes, _onnx, _schema, _torchscript, reference
-from ._autograd import FusedStack, forward_op, needs_gradient, run_kernels
+from ._autograd import forward_op, needs_gradient, run_kernels, run_with_gradients
 from ._modes import any_autocast, is_eager
 from ._schema import Call
 
@@ -36,11 +36,14 @@ def run_stack(
         _checks.settle_dtypes(Call(input, weights, cell, flags, h0, c0, *sequence))
     try:
         if _is_grad_enabled() and needs_gradient(input, weights, h0, c0):
-            return FusedStack.apply(cell, flags, sequence, dtype, input, h0, c0, *weights)
+            return run_with_gradients(input, weights, cell, flags, h0, c0, sequence, dtype)
         cast = weights if dtype is None else _modes.autocast(weights, dtype)
         return run_kernels(input, cast, cell, flags, h0, c0, *sequence)
-    except RuntimeError:
-        _checks.check_call(_checks.settle_dtypes(Call(input, weights, cell, flags, h0, c0, *sequence)))
+    except (RuntimeError, TypeError):
+        call = _checks.settle_dtypes(Call(input, weights, cell, flags, h0, c0, *sequence))
+        _checks.check_call(call)
+        if weights[0].numel() == 0:  # torch.nn's cells may have no inputs or no units
+            return reference._stack(call)
         raise
 
 

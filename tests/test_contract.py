@@ -106,6 +106,16 @@ def test_cells(name, batched):
     assert_same(outcome(ours, input, state), outcome(theirs, input, state))
 
 
+@each_cell
+@pytest.mark.parametrize(("inputs", "hidden"), [(3, 0), (0, 5)])
+def test_cells_without_inputs_or_units(name, inputs, hidden):
+    ours, theirs = (getattr(library, name)(inputs, hidden) for library in (fused_rnn, nn))
+    ours.load_state_dict(theirs.state_dict())
+    input = torch.randn(4, inputs)
+    state = random_state(theirs, input)
+    assert_same(outcome(ours, input, state), outcome(theirs, input, state))
+
+
 def test_an_lstm_takes_its_state_as_a_list():
     (ours, theirs), input = pair("LSTM"), example("LSTM")
     state = list(random_state(theirs, input))

@@ -47,6 +47,19 @@ def test_the_private_names_that_detect_transforms():
     assert seen == [(True, False)] * 4 + [(False, True)]
 
 
+def test_a_state_that_outlived_its_transform_still_passes_gradients():
+    def gradient(layer):
+        def loss(x):
+            kept.append(layer(x)[1])
+            return kept[-1].sum()
+
+        func.grad(loss)(input)
+        return outcome(layer, input, call=lambda x: layer(x, kept[-1]))
+
+    kept, input = [], example("GRU")
+    assert_same(*map(gradient, pair("GRU")))
+
+
 @each_class
 def test_vmap_over_inputs(name):
     ours, theirs = pair(name)

@@ -119,6 +119,15 @@ def test_what_onnx_cannot_express_is_named(option, options, keywords, dynamo):
         export(model, (example("LSTM"),), dynamo=dynamo)
 
 
+@each_exporter
+def test_a_bare_layer(dynamo):
+    layer, input = build(fused_rnn, "LSTM"), example("LSTM")
+    state = random_state(layer, input)
+    assert_same(run(export(layer, (input,), dynamo=dynamo), [input]), floats(layer(input)))
+    proto = export(layer, (input, state), dynamo=dynamo)
+    assert_same(run(proto, [input, *state]), floats(layer(input, state)))
+
+
 def test_an_exported_program_converts_too():
     model = Flat(build(fused_rnn, "GRU")).eval()
     program = torch.export.export(model, (example("GRU"),), dynamic_shapes=({0: Dim("time")},))
