@@ -113,7 +113,7 @@ BackwardShare::Chunk BackwardShare::chunk_before(int64_t end, int64_t floor, int
   chunk.tokens = tokens_in(chunk.begin, end);
   while (chunk.begin > floor) {
     const int64_t more = tokens_in(chunk.begin - stride, chunk.begin);
-    if (chunk.tokens + more > stride * rows_) break;
+    if (chunk.tokens + more > room(stride)) break;
     chunk.begin -= stride, chunk.tokens += more;
   }
   return chunk;

@@ -144,7 +144,7 @@ int64_t ForwardShare::hoist_chunk(int64_t begin, int64_t limit) {
       if (x_) copy(x_.from_row(tokens), x, rows, spec_.input_size);
       tokens += rows;
     }
-  } while (end < limit && tokens + tokens_in(end, std::min(end + stride, limit)) <= stride * rows_);
+  } while (end < limit && tokens + tokens_in(end, std::min(end + stride, limit)) <= room(stride));
   input_weights_.multiply(
       {.c = a_, .a = x_, .rows = tokens, .bias = product_bias(kBiasIh), .a_rows = x_rows_});
   return end;

@@ -11,9 +11,10 @@ namespace fused_rnn::cpu {
 namespace {
 
 // Costs in cycles and bandwidths in bytes per cycle and core, measured on Zen 5. Only their ratios matter.
-constexpr double kStartThreads = 12000, kBarrier = 1500, kSharedLine = 6, kActivation = 10, kStep = 150;
+constexpr double kStartThreads = 12000, kBarrier = 1500, kSharedLine = 10, kActivation = 10, kStep = 150;
 constexpr double kNeighbourRows = 600;  // a step: prefetchers take lines from the next team's rows
-constexpr double kL1Bandwidth = 110, kL2Bandwidth = 52, kL3Bandwidth = 26;
+constexpr double kL1Bandwidth = 110, kL2Bandwidth = 52, kL3Bandwidth = 26, kMemoryBandwidth = 10;
+constexpr double kL3Bytes = 24e6;
 constexpr int64_t kMostBlockRows = 96;
 
 double l2_bytes() {
@@ -24,10 +25,12 @@ double l2_bytes() {
   return 1 << 20;
 }
 
-// Reading the same bytes again and again, in alternating order.
-double reread_cycles(double bytes) {
-  const double in_l1 = std::min(bytes, 32e3), in_l2 = std::min(bytes, 0.8 * l2_bytes()) - in_l1;
-  return in_l1 / kL1Bandwidth + in_l2 / kL2Bandwidth + (bytes - in_l1 - in_l2) / kL3Bandwidth;
+// Reading the same bytes again and again, in alternating order, while `threads` - 1 others do likewise.
+double reread_cycles(double bytes, int threads) {
+  const double to_l1 = std::min(bytes, 32e3), to_l2 = std::min(bytes, 0.8 * l2_bytes());
+  const double to_l3 = std::clamp(kL3Bytes / threads, to_l2, bytes);
+  return to_l1 / kL1Bandwidth + (to_l2 - to_l1) / kL2Bandwidth + (to_l3 - to_l2) / kL3Bandwidth +
+         (bytes - to_l3) / kMemoryBandwidth;
 }
 
 class Planner {
@@ -47,14 +50,18 @@ class Planner {
     const int64_t columns = round_up(gates_ * units, kernels_.lanes);
     const int64_t blocks = ceil_div(rows, kMostBlockRows);
     const int64_t even_rows = round_up(ceil_div(rows, blocks), kernels_.tile_rows);
-    plan.block_rows = std::min(rows, forced_.block_rows.value_or(even_rows));
+    // The team with the short rows of a ragged batch has more of them.
+    const bool ragged = workload_.tokens < workload_.steps * workload_.batch;
+    const int64_t most_rows = ragged ? std::min(2 * rows, workload_.batch) : rows;
+    plan.block_rows = std::min(most_rows, forced_.block_rows.value_or(ragged ? kMostBlockRows : even_rows));
     plan.chunk_steps = forced_.chunk_steps.value_or(chunk_steps(plan.block_rows, columns));
 
     const double tokens = double(workload_.tokens) * rows / workload_.batch, steps = workload_.steps * blocks;
     const double chunks = ceil_div(workload_.steps, plan.chunk_steps) * blocks;
+    const int threads = plan.threads();
     const double depth = spec_.output_size * (1 + spec_.projection / double(gates_));
-    double cycles = products(spec_.input_size, columns, tokens, chunks, plan.pack_input) +
-                    products(depth, columns, tokens, steps, plan.pack_recurrent) +
+    double cycles = products(spec_.input_size, columns, tokens, chunks, threads, plan.pack_input) +
+                    products(depth, columns, tokens, steps, threads, plan.pack_recurrent) +
                     tokens * (gates_ + 1) * ceil_div(units, kernels_.lanes) * kActivation + steps * kStep;
     const double meetings =
         steps * (1 + spec_.projection + 2 * spec_.layer_norm + (spec_.cell == CellKind::gru_reset_before));
@@ -66,12 +73,12 @@ class Planner {
     plan.prefetch = tokens * streamed * size_of(spec_.dtype) > l2_bytes();
     if (workload_.training) {
       const double gradient_bytes = (spec_.input_size + depth) * columns * size_of(real_of(spec_.dtype));
-      cycles = 3 * cycles + chunks * reread_cycles(gradient_bytes) / 2;
-      waiting = 2 * waiting + (gates_ - 1) * shared_lines * kSharedLine;
+      cycles = 3 * cycles + chunks * reread_cycles(gradient_bytes, threads) / 4;
+      waiting = 3 * waiting + 2 * gates_ * shared_lines * kSharedLine;
       if (row_teams > 1) waiting += kStartThreads + 2 * gradient_bytes / kL3Bandwidth;  // their sum
     }
     plan.cycles = (cycles + waiting) * spec_.directions / direction_teams;
-    if (plan.threads() > 1) plan.cycles += kStartThreads * (1 + workload_.training);
+    if (threads > 1) plan.cycles += kStartThreads * (workload_.training ? 3 : 1);
     return plan;
   }
 
@@ -86,16 +93,17 @@ class Planner {
   }
 
   // `uses` products with one matrix over `tokens` rows in all. Decides whether to pack it.
-  double products(double depth, double columns, double tokens, double uses, Packing& packing) const {
+  double products(double depth, double columns, double tokens, double uses, int threads,
+                  Packing& packing) const {
     const double bytes = depth * columns * size_of(kernels_.operand);
     const double arithmetic = tokens * depth * columns / (2 * kernels_.lanes * kernels_.per_word);
-    const double reading = reread_cycles(bytes);
-    const auto overlapped = [](double a, double b) { return std::max(a, b) + 0.2 * std::min(a, b); };
+    const double reading = reread_cycles(bytes, threads);
+    const auto overlapped = [](double a, double b) { return std::max(a, b) + 0.1 * std::min(a, b); };
     const bool once = uses == 1 && !workload_.prepared_layers && bytes > 2 * l2_bytes();
     const double copying = workload_.prepared_layers ? 0 : bytes / 24 + (once ? 0 : 0.5 * reading);
     const double packed = overlapped(arithmetic, uses * reading) + copying;
     // In place, each result costs a sum across lanes, and the reads are several streams in place of one.
-    const double lying = overlapped(1.12 * arithmetic + 0.9 * tokens * columns, 1.15 * uses * reading);
+    const double lying = overlapped(1.12 * arithmetic + 0.9 * tokens * columns, 1.3 * uses * reading);
     const bool pack = forced_.packed.value_or(packed < lying && !workload_.narrow_weights);
     packing = !pack ? Packing::none : once ? Packing::by_panel : Packing::whole;
     return pack ? packed : lying;

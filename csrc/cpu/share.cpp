@@ -33,13 +33,8 @@ Share::Share(const Job& job, Arena& arena, int thread, const Share* leader)
       barrier_(leader ? leader->barrier_.for_member(seat_.slice) : Barrier(arena, slices_)),
       units_(split(spec_.hidden_size, slices_, seat_.slice, kSliceUnits)),
       outputs_(split(spec_.output_size, slices_, seat_.slice, kSliceUnits)) {
-  // Ragged rows are dealt out in turn, so that every team has long and short ones.
-  const int teams = job.plan.row_teams;
-  const Range even = split(sequence_.batch, teams, seat_.row_team, 1);
-  const bool dealt = job.order.ragged();
-  rank_stride_ = dealt ? teams : 1;
-  team_first_rank_ = dealt ? seat_.row_team : even.begin;
-  team_rows_ = dealt ? ceil_div(sequence_.batch - seat_.row_team, teams) : even.size;
+  team_first_rank_ = job.order.first_rank_of(seat_.row_team, job.plan.row_teams);
+  team_rows_ = job.order.first_rank_of(seat_.row_team + 1, job.plan.row_teams) - team_first_rank_;
 
   const int64_t rows = job.plan.block_rows;
   if (job.order.reordered()) index_ = arena.allocate<int64_t>(rows);
@@ -84,7 +79,7 @@ void Share::enter_direction(int index) {
 void Share::enter_block(int64_t first) {
   first_row_ = first;
   rows_ = std::min(job_.plan.block_rows, team_rows_ - first);
-  first_rank_ = team_first_rank_ + first * rank_stride_;
+  first_rank_ = team_first_rank_ + first;
   for (int64_t row = 0; index_ && row < rows_; ++row) index_[row] = batch_row(row);
 }
 

@@ -77,10 +77,10 @@ class alignas(128) Share {  // on cache lines of its own, since its thread keeps
   // The block's rows that are alive at time t: always its first ones.
   int64_t alive(int64_t t) const {
     if (!job_.order.ragged()) return rows_;
-    return std::clamp<int64_t>(ceil_div(job_.order.alive_at(t) - first_rank_, rank_stride_), 0, rows_);
+    return std::clamp<int64_t>(job_.order.alive_at(t) - first_rank_, 0, rows_);
   }
   int64_t tokens_in(int64_t begin, int64_t end) const;
-  int64_t batch_row(int64_t row) const { return job_.order.row_of(first_rank_ + row * rank_stride_); }
+  int64_t batch_row(int64_t row) const { return job_.order.row_of(first_rank_ + row); }
 
   // The block's rows in a tensor, from `unit` on.
   Rows rows_of(const View& view, int64_t unit) const {
@@ -95,11 +95,7 @@ class alignas(128) Share {  // on cache lines of its own, since its thread keeps
     if (sequence_.batch_sizes) return {rows_of(view, unit), view.row_stride * size, &job_.order};
     return {rows_of(view, unit), view.step_stride * size};
   }
-  Block by_rank(Block all) const {
-    all = all.from_row(first_rank_);
-    all.row_stride *= rank_stride_;
-    return all;
-  }
+  Block by_rank(const Block& all) const { return all.from_row(first_rank_); }
   Block records_from(void* data, int64_t token) const {
     const int64_t size = size_of(real_);
     return Block{static_cast<char*>(data), job_.record.size * size, spec_.hidden_size * size, real_}.from_row(
@@ -153,6 +149,9 @@ class alignas(128) Share {  // on cache lines of its own, since its thread keeps
   // The most tokens that a block has in this many steps.
   int64_t capacity(int64_t steps) const { return std::min(steps, sequence_.steps) * job_.plan.block_rows; }
 
+  // The tokens that may be joined into one chunk, where `steps` steps would make a full one.
+  int64_t room(int64_t steps) const { return steps * (job_.order.ragged() ? job_.plan.block_rows : rows_); }
+
   const Job& job_;
   const Layer& layer_;
   const Spec& spec_;
@@ -174,7 +173,7 @@ class alignas(128) Share {  // on cache lines of its own, since its thread keeps
  private:
   Block vector_copies_[kWeightCount];
   Block moments_;  // shared: (3 norms * block rows, slices, kMomentCount)
-  int64_t team_first_rank_, team_rows_, first_rank_ = 0, rank_stride_;
+  int64_t team_first_rank_, team_rows_, first_rank_ = 0;
   int64_t* index_ = nullptr;
   uint32_t* zoneout_keys_ = nullptr;
 };

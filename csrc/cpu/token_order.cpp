@@ -7,7 +7,8 @@
 
 namespace fused_rnn::cpu {
 
-TokenOrder::TokenOrder(const Sequence& sequence, Arena& arena) : batch_(sequence.batch) {
+TokenOrder::TokenOrder(const Sequence& sequence, Arena& arena)
+    : steps_(sequence.steps), batch_(sequence.batch) {
   const int64_t steps = sequence.steps;
   const int64_t* lengths = sequence.lengths;
   int64_t tokens = sequence.tokens;
@@ -33,6 +34,25 @@ TokenOrder::TokenOrder(const Sequence& sequence, Arena& arena) : batch_(sequence
     while (lengths && alive > 0 && lengths[row_of(alive - 1)] <= t) --alive;
     before_[t + 1] = before_[t] + (lengths ? alive : sequence.batch_sizes[t]);
   }
+}
+
+int64_t TokenOrder::first_rank_of(int team, int teams) const {
+  if (!ragged() || team == teams) return ceil_div(batch_ * team, teams);
+  constexpr int64_t kStepCost = 3;  // in tokens: a step reads the weights however few rows it has
+  int64_t rank = 0, length = steps_, tokens_left = before_[steps_];
+  const auto length_of_rank = [&] {
+    while (length > 0 && alive_at(length - 1) <= rank) --length;
+    return length;
+  };
+  for (int later = teams - 1; later >= teams - team; --later) {
+    // A team takes rows for as long as that brings it closer to the mean of the later teams.
+    int64_t work = kStepCost * length_of_rank();
+    do {
+      work += length, tokens_left -= length, ++rank;
+    } while (length_of_rank(),
+             rank < batch_ - later && work + length <= tokens_left / later + kStepCost * length);
+  }
+  return rank;
 }
 
 }  // namespace fused_rnn::cpu

@@ -18,8 +18,11 @@ class TokenOrder {
   int64_t tokens_before(int64_t t) const { return before_ ? before_[t] : t * batch_; }
   int64_t alive_at(int64_t t) const { return before_ ? before_[t + 1] - before_[t] : batch_; }
 
+  // The first rank of team `team` of `teams` <= B, when each gets at least a row and about the same work.
+  int64_t first_rank_of(int team, int teams) const;
+
  private:
-  int64_t batch_;
+  int64_t steps_, batch_;
   int64_t* before_ = nullptr;  // (T + 1)
   int64_t* rows_ = nullptr;    // (B)
 };
