@@ -119,12 +119,12 @@ FUSED: dict[str, Path] = {
     "functional_call": lambda layer, x: _trained(
         layer, x, lambda x: func.functional_call(layer, dict(layer.named_parameters()), x)
     ),
+    "vmap": _vmap,
     "fx": lambda layer, x: _trained(torch.fx.symbolic_trace(_Parent(layer)), x),
 }
 UNFUSED: dict[str, Path] = {
     "func_grad": _func_grad,
     "per_sample": _per_sample,
-    "vmap": _vmap,
     "vmap_weights": _vmap_weights,
     "jvp": _jvp,
     "hessian": _hessian,

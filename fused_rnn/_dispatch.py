@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from . import _checks, _modes, _native, _onnx, _schema, reference
+from . import _checks, _modes, _native, _onnx, _schema, _vmap, reference
 from ._autograd import backward_op, forward_op, needs_gradient, run_kernels, run_with_gradients
 from ._schema import Call
 
@@ -72,16 +72,11 @@ def _differentiable_forward(*arguments: Any) -> Sequence[Tensor]:
     if _modes.is_onnx_export():
         return _with_saved(call, _onnx.run_stack(call))
     if _modes.is_transformed():
-        return _unfused_forward(*call)
+        _checks.check_call(call)
+        return _with_saved(call, reference._stack(call))
     if torch.is_grad_enabled() and needs_gradient(call.input, call.weights, call.h0, call.c0):
         return run_with_gradients(*call[:6], call[6:])
     return run_kernels(*call)
-
-
-def _unfused_forward(*arguments: Any) -> Sequence[Tensor]:
-    call = Call(*arguments)
-    _checks.check_call(call)
-    return _with_saved(call, reference._stack(call))
 
 
 def _with_saved(call: Call, results: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -101,6 +96,6 @@ _AUTOCAST_KEYS = torch.DispatchKeySet(torch.DispatchKey.AutocastCPU).add(torch.D
 torch.library.register_fake(forward_op, _forward_shapes, lib=_library)
 torch.library.register_fake(backward_op, _backward_shapes, lib=_library)
 _library.impl("forward", _differentiable_forward, "Autograd")
-_library.impl("forward", _unfused_forward, "FuncTorchBatchedDecomposition")
+torch.library.register_vmap(forward_op, _vmap.map_forward, lib=_library)
 _library.impl("forward", _autocast_forward, "AutocastCPU")
 _library.impl("forward", _autocast_forward, "AutocastCUDA")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from . import _checks, _cuda_backend, _modes, _schema
+from . import _checks, _cuda_backend, _modes, _schema, _vmap
 from ._autograd import needs_gradient
 from ._native import _C, DTYPES
 from ._schema import Call
@@ -28,7 +28,7 @@ def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
         f"{layer} on {device}, {dtype}, {'training' if training else 'inference'}: "
         f"{steps} steps, batch {batch}, {tokens} tokens"
     ]
-    if _modes.is_transformed():
+    if _modes.is_transformed() and not _vmap.stays_fused(call):
         return f"{lines[0]}\nUnfused: torch.func and forward-mode AD run the reference."
     if batch == 0 or device.type == "meta":
         return f"{lines[0]}\nNo kernel runs: there is nothing to compute."

@@ -25,6 +25,14 @@ def is_transformed() -> bool:
     return _functorch_active() or forward_ad._current_level >= 0
 
 
+def is_only_mapped() -> bool:
+    """Under vmap, once or nested, and nothing else."""
+    if is_compiling() or not _functorch_active() or forward_ad._current_level >= 0:
+        return False
+    functorch = torch._C._functorch
+    return all(level.key() == functorch.TransformType.Vmap for level in functorch.get_interpreter_stack())
+
+
 def is_eager() -> bool:
     """Nothing transforms or records the call, so tensors hold values."""
     return not (is_compiling() or _functorch_active() or forward_ad._current_level >= 0 or _jit_tracing())

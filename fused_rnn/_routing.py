@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks, _modes, _onnx, _schema, _torchscript, reference
+from . import _checks, _modes, _onnx, _schema, _torchscript, _vmap, reference
 from ._autograd import forward_op, needs_gradient, run_kernels, run_with_gradients
 from ._modes import any_autocast, is_eager
 from ._schema import Call
@@ -48,6 +48,10 @@ def run_stack(
 
 
 def _run_recorded(call: Call) -> Sequence[Tensor]:
+    if _vmap.stays_fused(call):
+        call = _checks.settle_dtypes(call)
+        _checks.check_call(call)  # in the shapes that the user sees
+        return forward_op(*call)
     if _modes.is_transformed():
         return reference._run_stack(*call)
     if not _modes.is_compiling():

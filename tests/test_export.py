@@ -90,6 +90,10 @@ def test_a_program_is_right_under_transforms_and_autocast():
     gradients = [torch.func.grad(lambda x, m=m: loss_of(m(x)))(input) for m in (program, theirs)]
     assert_same(*gradients)
     assert_same(torch.vmap(program)(torch.stack([input, tangent]))[0][1], theirs(tangent)[0])
+    stacked = {key: torch.stack([0 * value, value]) for key, value in program.state_dict().items()}
+    assert_same(
+        torch.vmap(lambda w: torch.func.functional_call(program, w, input))(stacked)[0][1], theirs(input)[0]
+    )
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(program(input), ours(input), rtol=0, atol=0)
 

@@ -36,7 +36,7 @@ def test_the_private_names_that_detect_transforms():
     seen = []
 
     def probe(x):
-        seen.append((_modes.is_transformed(), _modes.is_eager()))
+        seen.append((_modes.is_transformed(), _modes.is_eager(), _modes.is_only_mapped()))
         return x.sum()
 
     x = torch.ones(2)
@@ -44,7 +44,7 @@ def test_the_private_names_that_detect_transforms():
     with forward_ad.dual_level():
         probe(x)
     probe(x)
-    assert seen == [(True, False)] * 4 + [(False, True)]
+    assert seen == [(True, False, index == 1) for index in range(4)] + [(False, True, False)]
 
 
 def test_a_state_that_outlived_its_transform_still_passes_gradients():
@@ -63,8 +63,48 @@ def test_a_state_that_outlived_its_transform_still_passes_gradients():
 @each_class
 def test_vmap_over_inputs(name):
     ours, theirs = pair(name)
-    inputs = torch.stack([example(name) for _ in range(3)])
-    assert_same(floats(func.vmap(ours)(inputs)), stack_of(map(theirs, inputs)))
+    inputs = torch.stack([example(name) for _ in range(3)]).requires_grad_()
+    state = random_state(theirs, inputs[0])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        actual = outcome(ours, inputs, call=lambda xs: func.vmap(ours, (0, None))(xs, state))
+    assert "fused_rnn::backward" in {event.name for event in profile.events()}
+    assert_same(actual, outcome(theirs, inputs, call=lambda xs: stack_of(theirs(x, state) for x in xs)))
+
+
+def test_nested_vmap_over_states_and_with_nothing_mapped():
+    layer, input = build(fused_rnn, "GRU", num_layers=2), example("GRU")
+    states = torch.randn(2, 4, 3, 7, 5)
+
+    def run(state):
+        return layer(input, state, return_states=True)
+
+    expected = stack_of(stack_of(map(run, group.unbind(2))) for group in states.unbind(2))
+    assert_same(list(func.vmap(func.vmap(run, 2), 2)(states)), expected)
+    assert_same(func.vmap(lambda scale: scale * layer(input)[0])(torch.ones(2))[1], layer(input)[0])
+
+
+@pytest.mark.parametrize("option", ["dropout", "recurrent_dropout", "zoneout"])
+def test_vmap_obeys_its_randomness_argument(option):
+    layer, twins = (
+        build(fused_rnn, "GRU", num_layers=2, **{option: 0.5}),
+        example("GRU").expand(2, -1, -1, -1),
+    )
+    assert_same(*func.vmap(layer, randomness="same")(twins)[0])
+    assert not torch.allclose(*func.vmap(layer, randomness="different")(twins)[0])
+
+
+def test_vmap_over_packed_data_and_inside_grad():
+    ours, theirs = pair("LSTM")
+    packed = pack_padded_sequence(example("LSTM"), [6, 3, 3, 1])
+    data = torch.stack([packed.data, -packed.data])
+
+    def final_state(layer):
+        return lambda rows: layer(packed._replace(data=rows))[1]
+
+    assert_same(list(func.vmap(final_state(ours))(data)), stack_of(map(final_state(theirs), data)))
+    inputs = torch.stack([example("LSTM")] * 2).requires_grad_()
+    expected = outcome(theirs, inputs, call=lambda xs: stack_of(map(theirs, xs)))[1][0]
+    assert_same(func.grad(lambda xs: loss_of(func.vmap(ours)(xs)))(inputs), expected)
 
 
 def test_vmap_over_lengths_and_resets():
