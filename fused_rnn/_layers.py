@@ -14,6 +14,7 @@ from ._routing import run_stack
 from ._torchscript import ScriptableWithH, ScriptableWithHAndC
 
 _Device = torch.device | str | int | None
+_SETTINGS = ("dropout", "recurrent_dropout", "zoneout", "recompute", "reset_after")  # may be assigned later
 
 
 class FusedLayer(FusedModule, nn.RNNBase):
@@ -55,7 +56,7 @@ class FusedLayer(FusedModule, nn.RNNBase):
         return super()._slow_forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_setting = (name == "dropout" or name in self._options) and "_flags" in self.__dict__
+        is_setting = name in _SETTINGS and name in self.__dict__ and "_flags" in self.__dict__
         super().__setattr__(name, check_option(name, value) if is_setting and name != "dropout" else value)
         if is_setting:
             self._digest_options()

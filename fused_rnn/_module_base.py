@@ -22,6 +22,7 @@ DEFAULTS = {
     "zoneout": 0.0,
     "recompute": False,
 }
+_PARAMETER_FLAGS = {"peephole": _schema.PEEPHOLES, "layer_norm": _schema.LAYER_NORM}
 
 
 def check_option(name: str, value: Any) -> bool | float:
@@ -52,9 +53,9 @@ class FusedModule(nn.Module):
     def _adopt(self, **options: Any) -> None:
         """Turns the state of a torch.nn module into that of this class."""
         self.__dict__.update(options)
-        flags = self._namesake_flags()
-        flags |= _schema.PEEPHOLES if options.get("peephole") else 0
-        flags |= _schema.LAYER_NORM if options.get("layer_norm") else 0
+        flags = self._namesake_flags() | sum(
+            flag for name, flag in _PARAMETER_FLAGS.items() if options.get(name)
+        )
         cell, layers = self._cell(), getattr(self, "num_layers", 1)
         _checks.check_combination(cell, flags)
         self._flags = flags
@@ -89,7 +90,10 @@ class FusedModule(nn.Module):
         return [getattr(self, name) for name in names]
 
     def _changed_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._options if getattr(self, name) != DEFAULTS[name]}
+        # Those with parameters go by the flags: a subclass may well name a module of its own `layer_norm`.
+        fixed = {name: bool(self._flags & flag) for name, flag in _PARAMETER_FLAGS.items()}
+        values = {name: fixed[name] if name in fixed else getattr(self, name) for name in self._options}
+        return {name: value for name, value in values.items() if value != DEFAULTS[name]}
 
     def reset_parameters(self) -> None:
         hidden_size: int = self.hidden_size  # type: ignore[assignment]

@@ -76,6 +76,25 @@ def test_a_subclass_initialises_every_parameter_once():
     assert seen == [list(layer.state_dict())]
 
 
+@each_class
+def test_a_subclass_may_add_a_layer_norm_of_its_own(name):
+    def subclass_of(library):
+        class Normed(getattr(library, name)):
+            def __init__(self):
+                super().__init__(INPUTS, HIDDEN)
+                self.layer_norm = nn.LayerNorm(INPUTS)
+
+            def forward(self, input):
+                return super().forward(self.layer_norm(input))
+
+        torch.manual_seed(0)
+        return Normed()
+
+    ours, theirs, input = subclass_of(fused_rnn), subclass_of(nn), example(name)
+    assert repr(ours) == repr(theirs)
+    assert_same(outcome(ours, input), outcome(theirs, input))
+
+
 @each_layer
 @pytest.mark.parametrize("form", ["time-major", "batch_first", "unbatched", "sorted", "unsorted"])
 @pytest.mark.parametrize("given_state", [False, True])
