@@ -1,4 +1,4 @@
-"""Renders the tables in docs/benchmarks.md and the chart docs/speed.png from saved results."""
+"""Renders the tables in docs/ and the chart docs/speed.png from saved results."""
 
 import argparse
 import statistics
@@ -98,6 +98,18 @@ def _draw_cell(panel: Axes, position: int, rows: list[Row]) -> None:
     panel.text(position + 0.28, mean, f"{mean:.1f}x", va="center", fontsize=9, fontweight="bold")
 
 
+def render_paths(results: Results) -> str:
+    return f"{tables.path_table(results.rows)}\n\nMeasured with {tables.machine_line(results)}."
+
+
+def write_between_markers(page: Path, text: str) -> None:
+    before, begin, rest = page.read_text(encoding="utf-8").partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        sys.exit(f"{page} lacks the markers {BEGIN} and {END}")
+    page.write_text(f"{before}{begin}\n\n{text}\n\n{end}{after}", encoding="utf-8")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
     parser.add_argument("--results", type=Path, default=DIRECTORY)
@@ -106,12 +118,10 @@ def main() -> None:
     runs = load_runs(arguments.results)
     if not any(results.suite in CHARTED for results in runs):
         sys.exit(f"{arguments.results} has nothing to chart: run `python -m bench --save` first.")
-    page = arguments.docs / "benchmarks.md"
-    before, begin, rest = page.read_text(encoding="utf-8").partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not end:
-        sys.exit(f"{page} lacks the markers {BEGIN} and {END}")
-    page.write_text(f"{before}{begin}\n\n{render_tables(runs)}\n\n{end}{after}", encoding="utf-8")
+    write_between_markers(arguments.docs / "benchmarks.md", render_tables(runs))
+    for results in runs:
+        if results.suite == "integration":
+            write_between_markers(arguments.docs / "pytorch.md", render_paths(results))
     draw_chart(runs, arguments.docs / "speed.png")
 
 

@@ -37,6 +37,18 @@ def summary_table(rows: list[Row], group: Callable[[Row], str]) -> str:
     return _markdown(lines)
 
 
+def path_table(rows: list[Row]) -> str:
+    """A line for each variant and a column for each shape: our milliseconds, and any ratio."""
+    lines: dict[str, dict[str, str]] = defaultdict(dict)
+    for row in rows:
+        ratio = f" ({row.ratio:.2f}x)" if row.ratio else ""
+        shape = f"{row.case.cell.upper()} H{row.case.hidden} B{row.case.batch}"
+        lines[row.case.variant][shape] = _figure(row.ours / 1000) + ratio
+    shapes = list(dict.fromkeys(shape for line in lines.values() for shape in line))
+    body = [[f"`{path}`", *(line.get(shape, "") for shape in shapes)] for path, line in lines.items()]
+    return _markdown([["Path", *shapes], *body])
+
+
 def target_table(runs: list[Results]) -> str:
     lines = [["Target", "Bound", "Figure", "Verdict", "Cases", "Outside"]]
     for results in runs:
