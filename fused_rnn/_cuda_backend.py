@@ -57,11 +57,11 @@ def force_schedule(schedule: str) -> Iterator[None]:
         _allow(before)
 
 
-def plan(spec: _native._C.Spec, steps: int, batch: int, allow_tf32: bool, backward: bool, device: int) -> str:
+def plan(spec: _native._C.Spec, steps: int, batch: int, flags: int, backward: bool, device: int) -> str:
     """One pass's schedule, then a colon, its sizes and the reason for it."""
     if extension is None:
         _refuse()
-    return extension.plan(spec, steps, batch, allow_tf32, backward, device)
+    return extension.plan(spec, steps, batch, flags, backward, device)
 
 
 def status() -> str:

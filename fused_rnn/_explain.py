@@ -39,7 +39,7 @@ def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
         many = index == 1 and call.layers() > 2
         lines.append(f"Layers 1 to {call.layers() - 1}:" if many else f"Layer {index}:")
         if device.type == "cuda":
-            plan = _cuda_plan(spec, steps, batch, training, device.index)
+            plan = _cuda_plan(spec, steps, batch, call.flags, training, device.index)
         else:
             plan = _cpu_plan(spec, steps, batch, tokens, training)
         lines += [f"  {line}" for line in plan]
@@ -55,9 +55,12 @@ def _with_input(call: Call, input: Tensor | PackedSequence, batch_first: bool) -
     return call._replace(input=input.transpose(0, 1) if is_transposed else input)
 
 
-def _cuda_plan(spec: Any, steps: int, batch: int, training: bool, device: int) -> list[str]:
+def _cuda_plan(spec: Any, steps: int, batch: int, flags: int, training: bool, device: int) -> list[str]:
+    flags |= _schema.ALLOW_TF32 * _modes.allows_tf32()
+    if not training:
+        flags &= ~_schema.RECOMPUTE
     return [
-        f"{name} {_cuda_backend.plan(spec, steps, batch, _modes.allows_tf32(), name == 'backward', device)}"
+        f"{name} {_cuda_backend.plan(spec, steps, batch, flags, name == 'backward', device)}"
         for name in ["forward", "backward"][: 1 + training]
     ]
 

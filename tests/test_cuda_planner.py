@@ -20,7 +20,7 @@ T4 = H100 | {"architecture": 75, "multiprocessors": 40, "shared_bytes": 64 << 10
 def plan(schedule, hidden, batch, steps=100, cell=_schema.LSTM, flags=0, dtype=torch.float16, backward=False):
     spec = _native._C.Spec(cell, flags, _native.DTYPES[dtype], hidden, hidden, hidden)
     with _cuda_backend.force_schedule(schedule):
-        text = _cuda_backend.plan(spec, steps, batch, True, backward, 0)
+        text = _cuda_backend.plan(spec, steps, batch, flags | _schema.ALLOW_TF32, backward, 0)
     sizes = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", text)}
     return {"schedule": text.split(":")[0], "reason": text[text.index("(") + 1 : -1], **sizes}
 
@@ -35,7 +35,7 @@ def plan(schedule, hidden, batch, steps=100, cell=_schema.LSTM, flags=0, dtype=t
             "batch": st.integers(1, 600) | st.integers(1, 10_000_000),
             "steps": st.integers(1, 1_000_000),
             "cell": st.sampled_from([_schema.LSTM, _schema.GRU, _schema.RNN_TANH]),
-            "flags": st.sampled_from([0, _schema.BIDIRECTIONAL]),
+            "flags": st.sampled_from([0, _schema.BIDIRECTIONAL, _schema.RECOMPUTE]),
             "dtype": st.sampled_from(list(_native.DTYPES)),
         }
     ),
@@ -97,6 +97,12 @@ def test_forcing_falls_back_and_says_why(set_limits, schedule, problem, reason):
     found = plan(schedule, **{"hidden": 64, "batch": 4} | problem)
     assert found["schedule"] != schedule
     assert reason in found["reason"]
+
+
+def test_recompute_holds_about_an_eighth_of_the_steps(set_limits):
+    set_limits(**H100)
+    assert plan("default", 256, batch=32, steps=512)["chunk_steps"] == 512
+    assert plan("default", 256, batch=32, steps=512, flags=_schema.RECOMPUTE)["chunk_steps"] == 64
 
 
 def test_an_unknown_schedule_is_refused():

@@ -54,11 +54,11 @@ def forced(schedule, problem, tf32=False):
             pytest.skip(f"needs sm_{oldest}0")
     with _cuda_backend.force_schedule(schedule):
         if schedule != "stepwise":
-            flags = _schema.BIDIRECTIONAL * ("bidirectional" in problem)
+            flags = _schema.BIDIRECTIONAL * ("bidirectional" in problem) | _schema.ALLOW_TF32 * tf32
             sizes = problem.inputs, problem.hidden, problem.hidden
             spec = _native._C.Spec(TILE_CELLS[problem.cell], flags, _native.DTYPES[problem.dtype], *sizes)
             for backward in (False, True):
-                plan = _cuda_backend.plan(spec, problem.steps, problem.batch, tf32, backward, 0)
+                plan = _cuda_backend.plan(spec, problem.steps, problem.batch, flags, backward, 0)
                 if "cannot hold" in plan and not HOST and torch.cuda.get_device_capability() != (9, 0):
                     pytest.skip("too large for this card")
                 assert plan.startswith(f"{schedule}:")

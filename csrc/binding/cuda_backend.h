@@ -34,12 +34,13 @@ class CudaBackend {
 inline void define_planner(pybind11::module_& module, cuda::Limits (*limits_of)(int device)) {
   module.def("allow_schedules",
              [](const std::string& name) { allowed_schedules = cuda::schedules_named(name); });
-  module.def("plan", [=](const Spec& spec, int64_t steps, int64_t batch, bool allow_tf32, bool backward,
-                         int device) {
-    if (std::min({steps, batch, spec.hidden_size, spec.output_size}) < 1) fail("nothing to plan");
-    const cuda::Pass pass = backward ? cuda::Pass::backward : cuda::Pass::forward;
-    return describe(make_plan({spec, steps, batch, allow_tf32}, pass, limits_of(device), allowed_schedules));
-  });
+  module.def(
+      "plan", [=](const Spec& spec, int64_t steps, int64_t batch, int64_t flags, bool backward, int device) {
+        if (std::min({steps, batch, spec.hidden_size, spec.output_size}) < 1) fail("nothing to plan");
+        const cuda::Pass pass = backward ? cuda::Pass::backward : cuda::Pass::forward;
+        return describe(make_plan({spec, steps, batch, bool(flags & kAllowTf32), bool(flags & kRecompute)},
+                                  pass, limits_of(device), allowed_schedules));
+      });
 }
 
 }  // namespace fused_rnn::binding

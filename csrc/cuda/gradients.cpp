@@ -154,8 +154,9 @@ void Gradients::sum_columns(const std::vector<ColumnSum>& sums) {
 void Gradients::launch_sums(const std::vector<ColumnSum>& sums) {
   if (sums.empty()) return;
   ColumnSumParams params;
-  Launch shape{
-      .blocks_y = int64_t(sums.size()), .threads = kUtilityThreads, .shared_bytes = kUtilityThreads * 8};
+  Launch shape{.blocks_y = int64_t(sums.size()),
+               .threads = kUtilityThreads,
+               .shared_bytes = kUtilityThreads * sizeof(double)};
   for (size_t i = 0; i < sums.size(); ++i) {
     params.jobs[i] = sums[i];
     shape.blocks_x = std::max(shape.blocks_x, sums[i].parts * ceil_div(sums[i].width, kWarpSize));

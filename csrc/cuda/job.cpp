@@ -54,7 +54,8 @@ void Job::upload_first_tokens() {
 }
 
 Plan Job::plan(Pass pass) const {
-  return make_plan({spec, layer.sequence.steps, batch, layer.allow_tf32}, pass, device.limits(), schedules_);
+  return make_plan({spec, layer.sequence.steps, batch, layer.allow_tf32, layer.saving == Saving::checkpoints},
+                   pass, device.limits(), schedules_);
 }
 
 Chunk Job::chunk(const Plan& plan, int64_t index) const {
@@ -130,7 +131,7 @@ void Job::flush_copies() {
 
 void Job::multiply(Gemm gemm) {
   flush_copies();
-  gemm.allow_tf32 = layer.allow_tf32;
+  gemm.allow_tf32 = layer.allow_tf32 && device.limits().architecture >= 80;
   device.multiply(gemm);
 }
 

@@ -1,6 +1,8 @@
 // The step kernels' arguments. Buffers are in the layer's dtype unless they say reals.
 #pragma once
 
+#include <stddef.h>
+
 #include "cuda/record.h"
 #include "cuda/tiling.h"
 
@@ -76,9 +78,12 @@ struct StepParams {
   bool has_zoneout = false;
   bool has_extras = false;  // zoneout or per-step states, behind one branch
   uint32_t zoneout_threshold = 0;
-  double zoneout = 0;
   Tiling tiling;
+  double zoneout = 0;  // last, to leave no tail padding: compilers differ on whether a derived struct uses it
 };
+
+static_assert(offsetof(StepParams, zoneout) + sizeof(double) == sizeof(StepParams));
+static_assert(offsetof(Track, mailboxes) + sizeof(void*) == sizeof(Track));
 
 struct ForwardParams : StepParams {
   bool zero_product = false;  // stepwise: the state is known to be zero, so no product was made

@@ -16,8 +16,8 @@ constexpr const char* kNames[kScheduleCount] = {"stepwise", "tiled", "block", "c
 // only rank plans that are all correct.
 constexpr double kImpossible = std::numeric_limits<double>::infinity();
 constexpr double kCyclesPerMicrosecond = 1700;
-constexpr double kL2BytesPerMicrosecond = 30e3;  // into one SM, while all of them read
-constexpr double kLaunchGap = 1.5, kHostLaunch = 3, kHostCublasCall = 7;
+constexpr double kL2BytesPerMicrosecond = 35e3;  // into one SM, while all of them read
+constexpr double kLaunchGap = 1.5, kBlockStart = 0.002, kHostLaunch = 3, kHostCublasCall = 7;
 constexpr double kCellRound = 0.45;  // every thread of a block does one unit
 
 constexpr int kMaxTileRows = 64;
@@ -68,10 +68,12 @@ class Planner {
   }
 
  private:
-  // At least chunk_bytes / 16 KiB tokens, so that a wide layer's products stay large.
+  // At least chunk_bytes / 16 KiB tokens, so that a wide layer's products stay large. Recomputing
+  // holds one chunk's records, so it takes an eighth of the layer unless that is small anyway.
   int64_t chunk_steps() const {
     const int64_t token_bytes = spec_.directions * traits_.gates * spec_.hidden_size * element_;
-    const int64_t tokens = limits_.chunk_bytes / std::min<int64_t>(token_bytes, 16 << 10);
+    int64_t tokens = limits_.chunk_bytes / std::min<int64_t>(token_bytes, 16 << 10);
+    if (problem_.recompute) tokens = std::clamp(problem_.steps * problem_.batch / 8, tokens / 32, tokens);
     const int64_t chunks = ceil_div(problem_.steps, std::max<int64_t>(tokens / problem_.batch, 1));
     return std::min(problem_.steps, round_up(ceil_div(problem_.steps, chunks), kCheckpointSteps));
   }
@@ -203,7 +205,7 @@ class Planner {
         (2 * blocks <= limits_.multiprocessors || 2 * tiling.shared_bytes + 1024 <= limits_.shared_bytes);
     const double load = tiling.operand_at / kL2BytesPerMicrosecond;
     const double wave = overlaps ? std::max(cost, load) + load / 4 : cost + load;
-    return {tiling, kLaunchGap + ceil_div(blocks, limits_.multiprocessors) * wave};
+    return {tiling, kLaunchGap + kBlockStart * blocks + ceil_div(blocks, limits_.multiprocessors) * wave};
   }
 
   const Problem& problem_;

@@ -21,7 +21,7 @@ Schedules schedules_named(const std::string& name);
 struct Problem {
   Spec spec;
   int64_t steps, batch;
-  bool allow_tf32;
+  bool allow_tf32, recompute;
 };
 
 struct Plan {

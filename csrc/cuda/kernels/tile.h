@@ -43,7 +43,7 @@ void tile(FUSED_PARAMS(typename Work::Params) p) {
         let_next_launch_start();
       }
       exchange.request(i, rows);
-      if (first_row < own_rows) work.load_state(first + first_row, next);
+      if (first_row < own_rows) work.template load_state<Persistent>(first + first_row, next);
       exchange.receive(i, rows);
       product.multiply(exchange.operand(i), rows.count);
       sync_block();
@@ -54,7 +54,7 @@ void tile(FUSED_PARAMS(typename Work::Params) p) {
         const typename Work::Loaded current = next;
         if (row + row_step < own_rows) {
           next = work.load_token(first + row + row_step);
-          work.load_state(first + row + row_step, next);
+          work.template load_state<Persistent>(first + row + row_step, next);
         }
         work.finish(first + row, current, product.collect(row), outbox.at(row, tile_unit),
                     outbox.panel_stride);

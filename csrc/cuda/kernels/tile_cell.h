@@ -16,6 +16,11 @@ struct OwnUnit {
   int index, in_tile;
 };
 
+template <bool Persistent>
+FUSED_DEVICE float load_carried(const float* from) {
+  return Persistent ? *from : load_past_l1(from);
+}
+
 // Calls into L2 the token about three steps on. Eight neighbouring units share a sector of every field, so
 // each of them asks for another field.
 FUSED_DEVICE void prefetch_token(const TokenRows& rows, const Track& track, const Site& site,
@@ -65,10 +70,11 @@ class TileForward {
     return loaded;
   }
 
+  template <bool Persistent>
   FUSED_DEVICE void load_state(int row, Loaded& loaded) const {
     const auto step = step_at(row, loaded.fate);
-    loaded.h = step.carried_h()[unit_];
-    if constexpr (Cell::traits.has_c) loaded.c = step.carried_c()[unit_];
+    loaded.h = load_carried<Persistent>(step.carried_h() + unit_);
+    if constexpr (Cell::traits.has_c) loaded.c = load_carried<Persistent>(step.carried_c() + unit_);
   }
 
   FUSED_DEVICE void finish(int row, const Loaded& loaded, const Sums<kGates>& products, T* operand,
@@ -144,10 +150,11 @@ class TileBackward {
     return loaded;
   }
 
+  template <bool Persistent>
   FUSED_DEVICE void load_state(int row, Loaded& loaded) const {
     const auto step = step_at(row, loaded.fate);
-    loaded.d_h = step.carried_h()[unit_];
-    if constexpr (Cell::traits.has_c) loaded.d_c = step.carried_c()[unit_];
+    loaded.d_h = load_carried<Persistent>(step.carried_h() + unit_);
+    if constexpr (Cell::traits.has_c) loaded.d_c = load_carried<Persistent>(step.carried_c() + unit_);
   }
 
   FUSED_DEVICE void finish(int row, const Loaded& loaded, const Sums<1>& product, T* operand,

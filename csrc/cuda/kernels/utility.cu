@@ -44,12 +44,12 @@ void copy(FUSED_PARAMS(CopyParams) p) {
   }
 }
 
-// Every kWarps-th of rows [row, end), with several loads in flight.
-template <class Real, class T>
-FUSED_DEVICE Real sum_rows(const View& from, int column, int64_t row, int64_t end) {
+// Every kWarps-th of rows [row, end), with several loads in flight. A long sum in float32 would lose digits.
+template <class T>
+FUSED_DEVICE double sum_rows(const View& from, int column, int64_t row, int64_t end) {
   constexpr int kInFlight = 8;
   const T* data = static_cast<const T*>(from.data) + column;
-  Real sum = 0;
+  double sum = 0;
   FUSED_NO_UNROLL
   for (; row < end; row += kInFlight * kWarps) {
     T values[kInFlight];
@@ -58,7 +58,9 @@ FUSED_DEVICE Real sum_rows(const View& from, int column, int64_t row, int64_t en
       values[i] = row + i * kWarps < end ? data[(row + i * kWarps) * from.row_stride] : T{};
     }
     FUSED_UNROLL
-    for (int i = 0; i < kInFlight; ++i) sum += widen(values[i]);
+    for (int i = 0; i < kInFlight; i += 4) {
+      sum += (widen(values[i]) + widen(values[i + 1])) + (widen(values[i + 2]) + widen(values[i + 3]));
+    }
   }
   return sum;
 }
@@ -75,10 +77,10 @@ void column_sum(FUSED_PARAMS(ColumnSumParams) p) {
   const int64_t share = ceil_div(job.rows, job.parts), row = part * share + warp;
   const int64_t end = column < job.width ? smaller(job.rows, (part + 1) * share) : 0;
 
-  Real sum = job.from.dtype == DType::float16    ? sum_rows<Real, Half>(job.from, column, row, end)
-             : job.from.dtype == DType::bfloat16 ? sum_rows<Real, BFloat16>(job.from, column, row, end)
-                                                 : sum_rows<Real, Real>(job.from, column, row, end);
-  Real* sums = shared_memory<Real>();
+  double sum = job.from.dtype == DType::float16    ? sum_rows<Half>(job.from, column, row, end)
+               : job.from.dtype == DType::bfloat16 ? sum_rows<BFloat16>(job.from, column, row, end)
+                                                   : sum_rows<Real>(job.from, column, row, end);
+  double* sums = shared_memory<double>();
   sums[thread_index()] = sum;
   sync_block();
   if (warp > 0 || column >= job.width) return;
@@ -86,7 +88,7 @@ void column_sum(FUSED_PARAMS(ColumnSumParams) p) {
   for (void* to : job.to) {
     if (!to) continue;
     Real& result = static_cast<Real*>(to)[int64_t(part) * job.width + column];
-    result = job.accumulate ? result + sum : sum;
+    result = Real(job.accumulate ? result + sum : sum);
   }
 }
 

@@ -26,6 +26,13 @@ FUSED_DEVICE void finish_copies() {
 #endif
 }
 
+// L1 may hold what an earlier launch, still running on this SM at an early start, read there.
+FUSED_DEVICE float load_past_l1(const float* from) {
+  float value;
+  asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(__cvta_generic_to_global(from)) : "memory");
+  return value;
+}
+
 // Unlike +=, it does not wait for a load.
 template <class Real>
 FUSED_DEVICE void add_in_memory(Real* sum, Real term) {

@@ -18,6 +18,8 @@ inline void start_copy(Piece* to, const Piece* from) {
   host::start_copy(to, from);
 }
 
+inline float load_past_l1(const float* from) { return *from; }
+
 template <class Real>
 void add_in_memory(Real* sum, Real term) {
   *sum += term;
