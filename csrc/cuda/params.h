@@ -31,7 +31,7 @@ struct TokenRows {
 struct Track {
   int64_t first_token = 0;  // of the chunk
   int tokens = 0;
-  const void* weights[kWeightCount] = {};  // the vectors only
+  const void* weights[kWeightCount] = {};  // the kernels read only the vectors
   const void* dropout_mask = nullptr;
   const int64_t* zoneout_seed = nullptr;
   TokenRows records;
