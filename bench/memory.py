@@ -24,7 +24,7 @@ def measure(case: Case, settings: Settings) -> Row:
 
 def peak_megabytes(case: Case, settings: Settings, ours: bool = True) -> float:
     """In a new process, since an allocator that holds freed memory would hide the peak."""
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context("spawn" if settings.device == "cuda" else "forkserver")
     context.set_forkserver_preload([__name__])
     with ProcessPoolExecutor(1, context) as process:
         return process.submit(_peak_bytes, case, settings, ours).result() / 1e6

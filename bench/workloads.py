@@ -42,6 +42,8 @@ class Workload:
         self.like = {"device": device, "dtype": case.torch_dtype}
         self.arguments = _ARGUMENTS.get(case.variant, {})
         self.layer = self._module(fused_rnn, self.arguments)
+        if case.variant == "layer_norm":  # at a gain of 1 a long run is chaotic, and could not be checked
+            nn.init.constant_(self.layer.ln_gain_hh_l0, 0.25)
         self.torch_layer = self._module(nn, {})
         self.torch_layer.load_state_dict(self.layer.state_dict(), strict=not self.arguments)
 
