@@ -37,7 +37,10 @@ def check_combination(cell: int, flags: int) -> None:
 def split_pair(hx: Any) -> tuple[Tensor, Tensor]:
     if len(hx) != 2:
         raise RuntimeError(f"lstm expects two hidden states, (h, c), got {len(hx)}")
-    return hx[0], hx[1]
+    h, c = hx
+    if h is None or c is None:
+        raise TypeError("an LSTM's state must be two tensors, (h, c), or None as a whole")
+    return h, c
 
 
 def check_state_dims(h0: Tensor, c0: Tensor | None, dims: int) -> None:

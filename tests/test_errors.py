@@ -133,6 +133,8 @@ def test_dtypes_and_devices(name):
 def test_an_lstm_wants_two_states(name):
     with pytest.raises(RuntimeError, match="expects two hidden states"):
         build(fused_rnn, name)(example(name), (zeros(1, 4, 5),) * 3)
+    with pytest.raises(TypeError, match="must be two tensors"):
+        build(fused_rnn, name)(example(name), (None, zeros(1, 4, 5)))
 
 
 @pytest.mark.parametrize("weight", ["weight_ih_l1", "weight_hh_l0", "bias_hh_l1_reverse", "weight_ch_l0"])
