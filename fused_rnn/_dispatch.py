@@ -74,9 +74,10 @@ def _differentiable_forward(*arguments: Any) -> Sequence[Tensor]:
     if _modes.is_transformed():
         _checks.check_call(call)
         return _with_saved(call, reference._stack(call))
+    sequence = arguments[6:]  # the dispatcher drops trailing defaults, and a short call is quicker
     if torch.is_grad_enabled() and needs_gradient(call.input, call.weights, call.h0, call.c0):
-        return run_with_gradients(*call[:6], call[6:])
-    return run_kernels(*call)
+        return run_with_gradients(*call[:6], sequence)
+    return run_kernels(*call[:6], *sequence)
 
 
 def _with_saved(call: Call, results: Sequence[Tensor]) -> Sequence[Tensor]:
