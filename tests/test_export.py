@@ -132,7 +132,7 @@ def test_opcheck(case, device):
 
     call = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, call)
     call = call._replace(flags=call.flags | _schema.SAVE)
-    # `saved` has unwritten padding, so its bytes cannot be compared between runs.
+    # A backend need not write every byte of `saved`, so runs cannot be compared by it.
     checks = ("test_schema", "test_faketensor")
     torch.library.opcheck(torch.ops.fused_rnn.forward.default, tuple(call), test_utils=checks)
     first, *_, saved = torch.ops.fused_rnn.forward(*call)
