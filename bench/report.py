@@ -7,6 +7,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from bench import tables
 from bench.cases import CELLS, Case
@@ -20,7 +21,7 @@ CHARTED = {
     "stream": "Stream, per frame",
 }
 PEER_NAMES = {"torch": "torch.nn", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
-LONGEST_TABLE = 40  # a longer one is folded
+LONGEST_TABLE = 70  # a longer one is folded
 
 
 def load_runs(directory: Path) -> list[Results]:
@@ -77,6 +78,7 @@ def draw_chart(runs: list[Results], path: Path) -> None:
         panel.grid(axis="y", alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yscale("log", base=2)
+    panels[0].yaxis.set_major_locator(LogLocator(base=2, numticks=20))
     panels[0].yaxis.set_major_formatter("{x:g}x")
     panels[0].set_ylabel("Speed over the fastest peer")
     hardware = dict.fromkeys(
