@@ -115,8 +115,8 @@ def cuda_extensions() -> list[Extension]:
         return []
     # nvcc may be a wrapper or a link, so ask it where its toolkit and libraries are.
     settings = output_of(nvcc, "--dryrun", "probe.cu")
-    top = re.search(r"TOP=(.*)", settings)
-    cpp_extension.CUDA_HOME = os.path.normpath(top[1]) if top else str(Path(nvcc).parents[1])
+    here = re.findall(r"_HERE_=(.*)", settings)
+    cpp_extension.CUDA_HOME = str(Path(here[-1] if here else Path(nvcc).parent).parent)
     libraries = [path for path in re.findall(r'-L([^"\s]+)', settings) if not path.endswith("stubs")]
     # Under a torch without CUDA, ninja is not told which headers a .cu file reads.
     headers = [path for part in ("core", "cells", "cuda") for path in sorted((SOURCE / part).rglob("*.h"))]
