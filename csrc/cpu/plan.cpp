@@ -78,7 +78,7 @@ class Planner {
       if (row_teams > 1) waiting += kStartThreads + 2 * gradient_bytes / kL3Bandwidth;  // their sum
     }
     plan.cycles = (cycles + waiting) * spec_.directions / direction_teams;
-    if (threads > 1) plan.cycles += kStartThreads * (workload_.training ? 3 : 1);
+    if (threads > 1) plan.cycles += kStartThreads * (1 + workload_.training);
     return plan;
   }
 
