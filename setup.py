@@ -26,6 +26,7 @@ CXX_FLAGS = [
     "-fno-math-errno",
     "-Wno-maybe-uninitialized",  # GCC 12 warns about its own intrinsics
     "-Wno-unknown-warning-option",
+    "-Wno-pass-failed",  # Clang, about loops that it unrolls only once they are inlined
     "-DTORCH_TARGET_VERSION=0x020a000000000000",
 ]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -134,7 +135,7 @@ def cuda_extensions() -> list[Extension]:
 
 
 class Build(BuildExtension):
-    """Adds OpenMP where the compiler has it, and each instruction set's flags to its own file."""
+    """Adds each instruction set's flags to its own file."""
 
     def build_extension(self, ext: Extension) -> None:
         if ext.name == "fused_rnn._C_cuda":
@@ -146,7 +147,6 @@ class Build(BuildExtension):
                 raise RuntimeError(
                     "the CUDA kernels did not build; FUSED_RNN_CUDA=0 leaves them out"
                 ) from error
-        self.add_openmp(ext)
         compile_together = self.compiler.compile
 
         def compile_by_flags(sources: list[str], extra_postargs: list[str], **options: Any) -> list[str]:
@@ -165,21 +165,6 @@ class Build(BuildExtension):
             super().build_extension(ext)
         finally:
             self.compiler.compile = compile_together
-
-    def add_openmp(self, ext: Extension) -> None:
-        probe = subprocess.run(
-            [*self.compiler.compiler_cxx, "-fopenmp", "-fsyntax-only", "-xc++", "-"],
-            input=b"#include <omp.h>\n",
-            capture_output=True,
-        )
-        if probe.returncode == 0:
-            ext.extra_compile_args.append("-fopenmp")
-            ext.extra_link_args.append("-fopenmp")
-        else:
-            print(
-                "fused_rnn: the compiler has no OpenMP, so the CPU kernels will use one thread",
-                file=sys.stderr,
-            )
 
 
 setup(ext_modules=[cpu_extension(), *cuda_extensions()], cmdclass={"build_ext": Build})

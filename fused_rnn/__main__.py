@@ -30,7 +30,7 @@ def largest_error(name: str, device: str) -> float:
 
 
 def main() -> int:
-    threads = torch.get_num_threads() if _native._C.has_openmp else "1 (built without OpenMP)"
+    threads = torch.get_num_threads() if _native._C.has_openmp else "1 (this torch has no OpenMP runtime)"
     print(f"fused_rnn {fused_rnn.__version__}, torch {torch.__version__}, Python {platform.python_version()}")
     print(f"compiler: {_native._C.compiler}")
     print(f"instruction set: {_native.instruction_sets()[0]} on {platform.machine()}")

@@ -79,7 +79,7 @@ def _cpu_plan(spec: Any, steps: int, batch: int, tokens: int, training: bool) ->
         how = "; ".join(f"{plan[key]} {reason}" for key, reason in splits.items() if plan[key] > 1)
         why = f"{how} (an estimated {gain:.1f} times one thread's speed)"
     elif not _C.has_openmp:
-        why = "this build has no OpenMP"
+        why = "this torch has no OpenMP runtime"
     else:
         why = "more would cost more than they save" if allowed > 1 else "torch.get_num_threads() is 1"
     packing = (

@@ -54,7 +54,7 @@ void set_overrides(int instruction_set, std::optional<int> direction_teams, std:
 
 PYBIND11_MODULE(_C, module) {
   module.attr("compiler") = __VERSION__;
-  module.attr("has_openmp") = cpu::kHasOpenMP;
+  module.attr("has_openmp") = cpu::has_openmp();
   py::enum_<DType>(module, "DType")
       .value("float32", DType::float32)
       .value("float64", DType::float64)

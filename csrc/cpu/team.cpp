@@ -1,15 +1,20 @@
 #include "cpu/team.h"
 
-#include <sched.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
 
 #include <algorithm>
 #include <thread>
+
+// The OpenMP runtime that torch has loaded, by the entry points that GCC's, LLVM's and Intel's all have.
+// Compiling with -fopenmp could bring in another, whose spinning threads would compete with torch's.
+extern "C" {
+__attribute__((weak)) void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+__attribute__((weak)) int omp_get_thread_num();
+__attribute__((weak)) int omp_get_num_threads();
+__attribute__((weak)) int omp_get_num_procs();
+}
 
 namespace fused_rnn::cpu {
 namespace {
@@ -51,38 +56,31 @@ void relax() {
 
 }  // namespace
 
-#ifdef _OPENMP
-const bool kHasOpenMP = true;
-#else
-const bool kHasOpenMP = false;
-#endif
+bool has_openmp() { return GOMP_parallel != nullptr; }
 
 int available_cores() {
-#ifdef _OPENMP
   // Unlike this thread's affinity mask, the count is right when OpenMP has pinned the thread.
-  static const int cores = omp_get_num_procs();
-  return cores;
-#else
-  return 1;
-#endif
+  return has_openmp() ? omp_get_num_procs() : 1;
 }
 
-int run_together(int count, [[maybe_unused]] int pool_size, void (*work)(void*, int), void* context) {
-  const auto run = [&](int i) {
+int run_together(int count, int pool_size, void (*work)(void*, int), void* context) {
+  const auto run = [=](int i) {
     const FlushDenormals flush;
     work(context, i);
   };
-  if (count == 1) return run(0), 1;
   int offered = 1;
-#ifdef _OPENMP
-  // Always torch's own number: asking for another makes OpenMP end threads and start them again.
-#pragma omp parallel num_threads(std::max(count, pool_size))
-  {
+  auto body = [&offered, run, count] {
     const int i = omp_get_thread_num(), size = omp_get_num_threads();
     if (i == 0) offered = size;
     if (i < count && count <= size) run(i);
+  };
+  if (count == 1) {
+    run(0);
+  } else if (has_openmp()) {
+    // Always torch's own number: asking for another makes OpenMP end threads and start them again.
+    GOMP_parallel([](void* data) { (*static_cast<decltype(body)*>(data))(); }, &body,
+                  std::max(count, pool_size), 0);
   }
-#endif
   return offered;
 }
 

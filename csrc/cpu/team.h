@@ -8,7 +8,8 @@
 
 namespace fused_rnn::cpu {
 
-extern const bool kHasOpenMP;
+// Whether torch has loaded an OpenMP runtime. Without one, everything runs on the calling thread.
+bool has_openmp();
 
 // The processors that this process may run on.
 int available_cores();

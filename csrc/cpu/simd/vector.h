@@ -11,7 +11,11 @@
 #include "core/macros.h"
 
 #define FUSED_LAMBDA __attribute__((always_inline))
+#ifdef __clang__
+#define FUSED_UNROLL _Pragma("unroll")  // with a count, it would unroll before inlining has fixed the bounds
+#else
 #define FUSED_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace fused_rnn::cpu {
 namespace {
