@@ -1,0 +1,75 @@
+"""Each way to install, into a new environment. These download packages and compile, for minutes each."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BUILD_TOOLS = ["numpy", "ninja", "pybind11", "setuptools>=77"]
+
+pytestmark = pytest.mark.slow
+
+
+class Environment:
+    def __init__(self, folder, *packages):
+        self.folder = folder
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+        self.pip("install", *packages)
+
+    def python(self, *arguments, cuda=False):
+        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        variables["PATH"] = f"{self.folder}/venv/bin{os.pathsep}{variables['PATH']}"
+        variables |= {"TORCH_CUDA_ARCH_LIST": "9.0"} if cuda else {"FUSED_RNN_CUDA": "0"}
+        command = [self.folder / "venv/bin/python", *arguments]
+        done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+        return done.stdout
+
+    def pip(self, *arguments, cuda=False):
+        self.python("-m", "pip", *arguments, cuda=cuda)
+
+    def check(self):
+        assert self.python("-m", "fused_rnn").count("on cpu: ok") == 3
+        assert "held-out" in self.python(ROOT / "examples/language_model.py", "--steps", "5", "--hidden", "32")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    yield tmp_path
+    shutil.rmtree(tmp_path / "venv", ignore_errors=True)  # several GB with a CUDA torch
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
+    builder = Environment(folder, "torch==2.13.0", "build", *BUILD_TOOLS)
+    builder.python("-m", "build", "--sdist", "--no-isolation", "--outdir", ".", "clone")
+    return builder, next(folder.glob("*.tar.gz"))
+
+
+@pytest.fixture(scope="module")
+def wheel(sdist):
+    builder, archive = sdist
+    builder.pip("wheel", "--no-deps", "--no-build-isolation", archive, cuda=True)
+    return next(builder.folder.glob("fused_rnn-*.whl"))
+
+
+def test_the_wheel_has_types_and_cuda_kernels_where_there_is_nvcc(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "fused_rnn/py.typed" in names
+    assert any("_C_cuda" in name for name in names) == bool(shutil.which("nvcc"))
+
+
+@pytest.mark.parametrize("torch", ["torch==2.11.*", "torch==2.13.0", "torch==2.14.*"])
+def test_one_wheel_under_each_torch(folder, wheel, torch):
+    Environment(folder, torch, wheel).check()
+
+
+def test_a_git_url_with_plain_pip_and_no_nvcc(folder):
+    Environment(folder, "torch==2.13.0", f"git+{ROOT.as_uri()}").check()
