@@ -1,5 +1,6 @@
 """The native ops behind one autograd Function, for eager calls and for captured graphs alike."""
 
+import operator
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,21 +16,22 @@ from ._schema import Call
 forward_op = torch.ops.fused_rnn.forward.default
 backward_op = torch.ops.fused_rnn.backward.default
 _forward_directly = _native._C.forward_directly
+_backward_directly = _native._C.backward_directly
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead  # a tensor that has outlived its torch.func transform
 _is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
 
+def _is_watched() -> bool:
+    """The dispatcher costs more than a small step, so only modes and the profiler get it."""
+    return has_function_mode() or _count_dispatch_modes() > 0 or profiler._is_profiler_enabled
+
+
 def run_kernels(*arguments: Any) -> list[Tensor]:
     """The forward op below autograd, whose kernel is Python and so is slow."""
-    # The dispatcher costs more than a small step, so it is skipped where nothing is watching it.
-    if len(arguments) == 6 and not (
-        has_function_mode() or _count_dispatch_modes() or profiler._is_profiler_enabled
-    ):
-        results = _forward_directly(*arguments)
-        if results is not None:
-            return results
+    if len(arguments) == 6 and not _is_watched() and (results := _forward_directly(*arguments)):
+        return results
     with _below_autograd():
         return forward_op(*arguments)
 
@@ -140,7 +142,11 @@ def _fused_gradients(
         slots.insert(2, None)  # c_n
     slots += [None] * (5 - len(slots))
     weights, flags = _modes.autocast(call.weights, dtype), call.flags | _schema.SAVE
-    return backward_op(call.input, weights, call.cell, flags, *call[4:], saved, *slots, list(map(int, needs)))
+    operands = call.input, weights, call.cell, flags, call.h0, call.c0
+    direct = all(map(operator.is_, call[6:-1], _NO_SEQUENCE)) and not call.zoneout and not _is_watched()
+    if direct and (gradients := _backward_directly(*operands, saved, *slots, needs)):
+        return gradients
+    return backward_op(*operands, *call[6:], saved, *slots, list(map(int, needs)))
 
 
 def _reference_gradients(

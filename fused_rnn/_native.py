@@ -1,19 +1,23 @@
 """Loads the CPU extension, which defines the ops, and wraps what it offers besides them."""
 
+import importlib.util
 import os
+import pkgutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch  # first: the extension links against torch's libraries
 
+# A checkout hides the installed package from a Python started in it, but has no kernels of its own.
+if not importlib.util.find_spec("fused_rnn._C"):
+    package = sys.modules["fused_rnn"]
+    package.__path__ = pkgutil.extend_path(package.__path__, "fused_rnn")
 try:
     import fused_rnn._C as _C
 except ModuleNotFoundError as error:
-    raise ImportError(
-        f"fused_rnn's kernels are not built in {os.path.dirname(__file__)}. In a checkout, install with "
-        "`pip install -e .`, or run Python from another folder so that the installed package is found."
-    ) from error
+    raise ImportError("fused_rnn's kernels are not built: run `pip install .` in the checkout") from error
 
 DTYPES = {getattr(torch, name): dtype for name, dtype in _C.DType.__members__.items()}
 _ALL_INSTRUCTION_SETS = ["avx512_bf16", "avx512", "avx2", "portable"]

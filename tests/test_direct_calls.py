@@ -27,13 +27,18 @@ class WatchOps(Watch, TorchDispatchMode):
 
 
 @pytest.mark.parametrize("mode", [WatchFunctions, WatchOps])
-@torch.no_grad()
 def test_modes_see_the_op_and_it_gives_the_same_bits(mode):
-    layer, input = LSTM(5, 9, 2, bidirectional=True), torch.randn(4, 3, 5)
+    layer, input = LSTM(5, 9, 3, bidirectional=True), torch.randn(4, 3, 5, requires_grad=True)
+
+    def run():
+        output, state = layer(input)
+        return output, state, torch.autograd.grad(output.square().sum(), [input, *layer.parameters()])
+
     with mode() as watch:
-        watched = layer(input)
+        watched = run()
     assert "fused_rnn.forward.default" in watch.seen
-    torch.testing.assert_close(layer(input), watched, rtol=0, atol=0)
+    assert "fused_rnn.backward.default" in watch.seen or mode is WatchFunctions  # which autograd.grad leaves
+    torch.testing.assert_close(run(), watched, rtol=0, atol=0)
 
 
 def test_the_profiler_sees_the_op():

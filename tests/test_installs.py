@@ -35,7 +35,9 @@ class Environment:
 
     def check(self):
         assert self.python("-m", "fused_rnn").count("on cpu: ok") == 3
-        assert "held-out" in self.python(ROOT / "examples/language_model.py", "--steps", "5", "--hidden", "32")
+        assert "held-out" in self.python(
+            ROOT / "examples/language_model.py", "--steps", "5", "--hidden", "32"
+        )
 
 
 @pytest.fixture
@@ -69,6 +71,13 @@ def test_the_wheel_has_types_and_cuda_kernels_where_there_is_nvcc(wheel):
 @pytest.mark.parametrize("torch", ["torch==2.11.*", "torch==2.13.0", "torch==2.14.*"])
 def test_one_wheel_under_each_torch(folder, wheel, torch):
     Environment(folder, torch, wheel).check()
+
+
+def test_a_checkout_finds_the_installed_kernels(folder, sdist, wheel):
+    environment = Environment(folder, "torch==2.13.0", wheel)
+    checkout = sdist[0].folder / "clone"
+    program = f"import sys; sys.path.insert(0, '{checkout}'); import fused_rnn; print(fused_rnn.__file__)"
+    assert environment.python("-c", program).startswith(str(checkout))
 
 
 def test_a_git_url_with_plain_pip_and_no_nvcc(folder):

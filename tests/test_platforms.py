@@ -64,8 +64,11 @@ def test_aarch64_agrees_with_x86_and_x86_runs_without_openmp(tmp_path):
 @needs("qemu-x86_64")
 @pytest.mark.parametrize(("processor", "instruction_set"), [("Nehalem", "portable"), ("Haswell", "avx2")])
 def test_older_x86_passes_the_self_check(processor, instruction_set):
+    python = ["qemu-x86_64", "-cpu", processor, sys.executable]
+    if subprocess.run([*python, "-c", "import numpy"], capture_output=True).returncode:
+        pytest.skip(f"NumPy itself does not run on {processor} here; is OPENBLAS_CORETYPE set?")
     installed = Path(_native.__file__).parents[1]
-    printed = output_of("qemu-x86_64", "-cpu", processor, sys.executable, "-m", "fused_rnn", cwd=installed)
+    printed = output_of(*python, "-m", "fused_rnn", cwd=installed)
     assert f"instruction set: {instruction_set}" in printed
     assert printed.count("on cpu: ok") == 3
 

@@ -12,10 +12,11 @@
 namespace fused_rnn::binding {
 
 // The first four match DType.
-enum class Element : int { float32, float64, bfloat16, float16, int64, boolean, other };
+enum class Element : int { float32, float64, bfloat16, float16, int64, boolean, byte, other };
 
 inline std::ostream& operator<<(std::ostream& out, Element element) {
-  const char* names[] = {"float32", "float64", "bfloat16", "float16", "int64", "bool", "another dtype"};
+  const char* names[] = {"float32", "float64", "bfloat16", "float16",
+                         "int64",   "bool",    "uint8",    "another dtype"};
   return out << names[int(element)];
 }
 

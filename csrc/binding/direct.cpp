@@ -1,39 +1,95 @@
 #include "binding/direct.h"
 
+#include "binding/stack_backward.h"
 #include "cpu/passes.h"
 
 namespace fused_rnn::binding {
 namespace {
 
-py::object run(PyObject* const* given) {
-  Arguments arguments{.input = plain_tensor(given[0]),
-                      .cell = py::handle(given[2]).cast<int64_t>(),
-                      .flags = py::handle(given[3]).cast<int64_t>()};
-  if (!arguments.input) return py::none();
-  if (given[4] != Py_None && !(arguments.h0 = plain_tensor(given[4]))) return py::none();
-  if (given[5] != Py_None && !(arguments.c0 = plain_tensor(given[5]))) return py::none();
-  std::vector<Array> weights;
-  if (!read_weights(given[1], weights)) return py::none();
-  arguments.weights = weights;
-  const Stack stack(arguments);
-  if (stack.empty()) return py::none();
+// False for anything but None or a plain tensor.
+bool read_optional(PyObject* object, Array& array) {
+  return object == Py_None || (array = plain_tensor(object));
+}
 
-  py::list returned;
-  py::object temporary;
+// The first six arguments of both functions, and the tensors that they allocate.
+class DirectCall {
+ public:
+  // False where it must be the op.
+  bool read(PyObject* const* given) {
+    arguments.cell = py::handle(given[2]).cast<int64_t>();
+    arguments.flags = py::handle(given[3]).cast<int64_t>();
+    const bool plain = (arguments.input = plain_tensor(given[0])) && read_weights(given[1], weights_) &&
+                       read_optional(given[4], arguments.h0) && read_optional(given[5], arguments.c0);
+    arguments.weights = weights_;
+    return plain && !arguments.input.empty();
+  }
+
+  auto allocator() {
+    return [this](std::span<const int64_t> shape, Element element, bool is_result) {
+      Array array;
+      py::object tensor = new_tensor(shape, element, array);
+      is_result ? results.append(tensor) : temporaries_.push_back(tensor);
+      return array;
+    };
+  }
+
+  Arguments arguments;
+  py::list results;
+
+ private:
+  std::vector<Array> weights_;
+  std::vector<py::object> temporaries_;
+};
+
+py::object forward(PyObject* const* given) {
+  DirectCall call;
+  if (!call.read(given)) return py::none();
+  const Stack stack(call.arguments);
   const int64_t record_bytes = cpu::record_bytes(stack.spec());
-  const Buffers buffers =
-      stack.allocate(record_bytes, [&](const Shape& shape, Element element, bool is_result) {
-        Array array;
-        py::object tensor = new_tensor(shape, element, array);
-        is_result ? returned.append(tensor) : void(temporary = tensor);
-        return array;
-      });
+  const Buffers buffers = stack.allocate(record_bytes, call.allocator());
   const int threads = pool_size();
   {
     const ReleaseGilIfLong release(stack.spec(), stack.layers(), stack.tokens());
     stack.forward(buffers, record_bytes, [&](const Layer& layer) { cpu::forward(layer, threads); });
   }
-  return returned;
+  return call.results;
+}
+
+py::object backward(PyObject* const* given) {
+  DirectCall call;
+  const Array saved = plain_tensor(given[6]);
+  const bool usable =
+      saved && saved.contiguous() && reinterpret_cast<uintptr_t>(saved.data) % kSavedAlignment == 0;
+  if (!usable || !call.read(given)) return py::none();
+  Results incoming;
+  for (int result = 0; result < kResultCount; ++result) {
+    if (!read_optional(given[7 + result], incoming.arrays[result])) return py::none();
+  }
+  std::vector<int64_t> needs;
+  for (const py::handle need : py::handle(given[7 + kResultCount])) needs.push_back(need.cast<bool>());
+  const Stack stack(call.arguments);
+  const StackBackward pass(stack, saved, cpu::record_bytes(stack.spec()), incoming, needs, call.allocator());
+  const int threads = pool_size();
+  {
+    const ReleaseGilIfLong release(stack.spec(), stack.layers(), stack.tokens());
+    pass.run([&](const Layer& layer, const LayerGradients& gradients) {
+      cpu::backward(layer, gradients, threads);
+    });
+  }
+  return call.results;
+}
+
+template <py::object (*Function)(PyObject* const*), int Count>
+PyObject* call_from_python(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  try {
+    if (count != Count) fail("expected ", Count, " arguments, got ", count);
+    return Function(arguments).release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
 }
 
 }  // namespace
@@ -49,16 +105,15 @@ bool read_weights(py::handle sequence, std::vector<Array>& weights) {
   return true;
 }
 
-PyObject* forward_directly(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  try {
-    if (count != 6) fail("forward_directly takes 6 arguments");
-    return run(arguments).release().ptr();
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
+// Not wrapped by pybind11, whose argument parsing would add a tenth to a small step.
+void add_direct_calls(py::module_& module) {
+  const auto method = [](const char* name, auto function) {
+    return PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL};
+  };
+  static PyMethodDef methods[] = {method("forward_directly", call_from_python<forward, 6>),
+                                  method("backward_directly", call_from_python<backward, 8 + kResultCount>),
+                                  {}};
+  if (PyModule_AddFunctions(module.ptr(), methods) != 0) throw py::error_already_set();
 }
 
 }  // namespace fused_rnn::binding

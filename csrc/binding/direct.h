@@ -1,4 +1,4 @@
-// The forward op on plain CPU tensors, called straight from Python.
+// The ops on plain CPU tensors, called straight from Python.
 #pragma once
 
 #include "binding/python_array.h"
@@ -6,9 +6,9 @@
 
 namespace fused_rnn::binding {
 
-// forward(input, weights, cell, flags, h0, c0) returns what the op does, or None where it must be the op.
-// Not wrapped by pybind11, whose argument parsing would add a tenth to a small step.
-PyObject* forward_directly(PyObject* module, PyObject* const* arguments, Py_ssize_t count);
+// Adds forward_directly and backward_directly. They take the ops' arguments, less those from batch_sizes to
+// zoneout, and return what the ops do, or None where it must be the op.
+void add_direct_calls(py::module_& module);
 
 // Appends the weights. False if one is not a plain, contiguous tensor.
 bool read_weights(py::handle sequence, std::vector<Array>& weights);

@@ -64,11 +64,7 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Stream>(module, "Stream")
       .def(py::init<py::tuple, int64_t, int64_t, double, py::object, py::object>())
       .def("call", &Stream::call);
-  static PyMethodDef direct[] = {
-      {"forward_directly", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(forward_directly)),
-       METH_FASTCALL},
-      {}};
-  if (PyModule_AddFunctions(module.ptr(), direct) != 0) throw py::error_already_set();
+  add_direct_calls(module);
   module.def("saved_bytes", saved_bytes);
   module.def("plan", plan);
   module.def("instruction_sets", instruction_set_names);

@@ -39,6 +39,7 @@ const Torch& torch_objects() {
 
 Element element_of(DLDataType type) {
   if (type.code == kDLBfloat) return Element::bfloat16;
+  if (type.code == kDLUInt && type.bits == 8) return Element::byte;
   if (type.code != kDLFloat) return Element::other;
   return type.bits == 32 ? Element::float32 : type.bits == 64 ? Element::float64 : Element::float16;
 }
@@ -79,12 +80,12 @@ py::object new_tensor(std::span<const int64_t> shape, Element element, Array& ar
   PyObject* arguments[5];  // torch parses separate sizes faster than a tuple
   for (size_t axis = 0; axis < shape.size(); ++axis)
     arguments[axis] = (sizes[axis] = py::int_(shape[axis])).ptr();
-  arguments[shape.size()] = (element == Element::other ? torch.byte : torch.dtypes[int(element)]).ptr();
+  arguments[shape.size()] = (element == Element::byte ? torch.byte : torch.dtypes[int(element)]).ptr();
   py::object tensor =
       checked(PyObject_Vectorcall(torch.empty.ptr(), arguments, shape.size(), torch.dtype_keyword.ptr()));
   array = describe(tensor);
   if (!array) fail("torch.empty gave no plain CPU tensor");
-  int64_t bytes = element == Element::other ? 1 : size_of(DType(element));
+  int64_t bytes = element == Element::byte ? 1 : size_of(DType(element));
   for (const int64_t size : shape) bytes *= size;
   cpu::prefer_huge_pages(array.data, bytes);
   return tensor;

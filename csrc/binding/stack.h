@@ -53,6 +53,7 @@ class Stack {
   bool empty() const { return sequence_.batch == 0; }
   int64_t layers() const { return layers_; }
   int64_t tokens() const { return sequence_.tokens; }
+  const Arguments& arguments() const { return arguments_; }
   const Spec& spec() const { return spec_; }
   int64_t weights_per_layer() const { return arguments_.weights.size() / layers_; }
 
@@ -126,7 +127,7 @@ Buffers Stack::allocate(int64_t record_bytes, Allocate allocate) const {
       buffers.results.arrays[result] = allocate(shape_of(Result(result)), element, true);
   }
   if (has(kSave)) {
-    buffers.saved = allocate(Shape{saved_bytes(record_bytes)}, Element::other, true).data;
+    buffers.saved = allocate(Shape{saved_bytes(record_bytes)}, Element::byte, true).data;
   } else if (layers_ > 1) {
     buffers.spare = allocate(shape_of(kOutput), element, false).data;
   }

@@ -19,7 +19,7 @@ inline int32_t torch_dtype(Element element) {
   static const int32_t dtypes[] = {aoti_torch_dtype_float32(),  aoti_torch_dtype_float64(),
                                    aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float16(),
                                    aoti_torch_dtype_int64(),    aoti_torch_dtype_bool(),
-                                   aoti_torch_dtype_uint8()};  // `other` is allocated as bytes
+                                   aoti_torch_dtype_uint8()};
   return dtypes[int(element)];
 }
 
