@@ -16,9 +16,23 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def set_precision():
+    """Sets a backend's fp32_precision for one test. monkeypatch cannot undo that on every backend."""
+    before = {}
+
+    def set_for(backend, precision):
+        before.setdefault(backend, backend.fp32_precision)
+        backend.fp32_precision = precision
+
+    yield set_for
+    for backend, precision in before.items():
+        backend.fp32_precision = precision
+
+
 @pytest.fixture(autouse=True)
-def repeatable(monkeypatch):
+def repeatable(set_precision):
     """A fixed seed, and true float32 on a GPU."""
     torch.manual_seed(0)
     if "cuda" in DEVICES:
-        monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
+        set_precision(torch.backends.cudnn.rnn, "ieee")

@@ -63,6 +63,6 @@ def test_unfused_paths_follow_autocast():
 
 
 @pytest.mark.parametrize(("precision", "allowed"), [("tf32", True), ("ieee", False), ("none", False)])
-def test_tf32_follows_cudnn_s_switch_for_rnns(monkeypatch, precision, allowed):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", precision)
+def test_tf32_follows_cudnn_s_switch_for_rnns(set_precision, precision, allowed):
+    set_precision(torch.backends.cudnn.rnn, precision)
     assert _modes.allows_tf32() is allowed

@@ -104,10 +104,10 @@ def test_a_device_that_is_not_current(schedule):
     assert torch.cuda.current_device() == 0
 
 
-def test_the_flag_for_matmul_does_not_lower_precision(monkeypatch):
+def test_the_flag_for_matmul_does_not_lower_precision(set_precision):
     problem = Problem("lstm", steps=8, batch=64, inputs=256, hidden=256)
     exact = Trial(problem, "cuda", torch.float64).run("reference")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    set_precision(torch.backends.cuda.matmul, "tf32")
     with _cuda_backend.force_schedule("stepwise"):
         results = Trial(problem, "cuda").run()
     for name, value in exact.items():

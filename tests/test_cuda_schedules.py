@@ -148,8 +148,8 @@ def test_a_few_launches_for_the_sanitizer(schedule, gpu):
 
 
 @pytest.fixture
-def tf32(gpu, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
+def tf32(gpu, set_precision):
+    set_precision(torch.backends.cudnn.rnn, "tf32")
     if HOST:
         HOST.allow_tf32(True)
     yield

@@ -29,7 +29,7 @@ job() { # name, seconds, command
 }
 
 build() {
-  job build 100 python setup.py build_ext --inplace && job self_check 30 python -m fused_rnn || exit 1
+  job build 90 python setup.py build_ext --inplace && job self_check 20 python -m fused_rnn || exit 1
 }
 
 tests() {
@@ -45,9 +45,12 @@ tests() {
 # Without torch's caching, each buffer is an allocation whose ends memcheck knows.
 sanitizers() {
   for tool in memcheck racecheck; do
+    local options=(--tool "$tool" --error-exitcode 1 --kernel-name kns=fused_rnn)
+    # Counting clusters asks for sizes that a card may refuse.
+    [[ $tool == memcheck ]] && options+=(--report-api-errors no)
     for schedule in "${schedules[@]}"; do
       job "${tool}_$schedule" 90 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-        compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=fused_rnn \
+        compute-sanitizer "${options[@]}" \
         "${pytest[@]}" tests/test_cuda_schedules.py -k "sanitizer and $schedule" &
     done
   done
@@ -60,6 +63,8 @@ bench() {
   done
 }
 
+# Without a GPU the tests would only be skipped.
+job gpu_present 20 python -c 'import torch; print(torch.cuda.get_device_name())' || exit 1
 (($#)) || set -- build tests sanitizers bench
 for part; do
   case $part in
