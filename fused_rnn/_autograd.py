@@ -1,6 +1,5 @@
 """The native ops behind one autograd Function, for eager calls and for captured graphs alike."""
 
-import operator
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -30,7 +29,7 @@ def _is_watched() -> bool:
 
 def run_kernels(*arguments: Any) -> list[Tensor]:
     """The forward op below autograd, whose kernel is Python and so is slow."""
-    if len(arguments) == 6 and not _is_watched() and (results := _forward_directly(*arguments)):
+    if not _is_watched() and (results := _forward_directly(*arguments)):
         return results
     with _below_autograd():
         return forward_op(*arguments)
@@ -142,11 +141,10 @@ def _fused_gradients(
         slots.insert(2, None)  # c_n
     slots += [None] * (5 - len(slots))
     weights, flags = _modes.autocast(call.weights, dtype), call.flags | _schema.SAVE
-    operands = call.input, weights, call.cell, flags, call.h0, call.c0
-    direct = all(map(operator.is_, call[6:-1], _NO_SEQUENCE)) and not call.zoneout and not _is_watched()
-    if direct and (gradients := _backward_directly(*operands, saved, *slots, needs)):
+    arguments = call.input, weights, call.cell, flags, *call[4:], saved, *slots
+    if not _is_watched() and (gradients := _backward_directly(*arguments, needs)):
         return gradients
-    return backward_op(*operands, *call[6:], saved, *slots, list(map(int, needs)))
+    return backward_op(*arguments, list(map(int, needs)))
 
 
 def _reference_gradients(

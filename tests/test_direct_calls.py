@@ -75,3 +75,14 @@ def test_tensors_without_plain_memory_raise():
 def test_results_are_ordinary_tensors():
     result = GRUCell(5, 9)(torch.randn(3, 5))
     assert result.resize_(100).numel() == 100
+
+
+def test_recycled_records_serve_one_graph_at_a_time():
+    layer, inputs = LSTM(4, 64), torch.randn(3, 60, 64, 4)  # 6 MB of records each
+
+    def gradient(output):
+        return torch.autograd.grad(output.square().sum(), layer.weight_hh_l0)[0]
+
+    alone = [gradient(layer(input)[0]) for input in inputs]
+    outputs = [layer(input)[0] for input in inputs]
+    assert all(map(torch.equal, map(gradient, outputs), alone))

@@ -11,17 +11,28 @@ bool read_optional(PyObject* object, Array& array) {
   return object == Py_None || (array = plain_tensor(object));
 }
 
-// The first six arguments of both functions, and the tensors that they allocate.
+constexpr int kLeastArguments = 6, kForwardArguments = 12,
+              kBackwardArguments = kForwardArguments + kResultCount + 2;
+
+// The arguments that both ops take, and the tensors that they allocate.
 class DirectCall {
  public:
   // False where it must be the op.
-  bool read(PyObject* const* given) {
+  bool read(std::span<PyObject* const> given) {
     arguments.cell = py::handle(given[2]).cast<int64_t>();
     arguments.flags = py::handle(given[3]).cast<int64_t>();
-    const bool plain = (arguments.input = plain_tensor(given[0])) && read_weights(given[1], weights_) &&
-                       read_optional(given[4], arguments.h0) && read_optional(given[5], arguments.c0);
+    if (!(arguments.input = plain_tensor(given[0])) || !read_weights(given[1], weights_)) return false;
     arguments.weights = weights_;
-    return plain && !arguments.input.empty();
+    if (!read_optional(given[4], arguments.h0) || !read_optional(given[5], arguments.c0)) return false;
+    given = given.subspan(kLeastArguments);
+    for (Array* array : {&arguments.batch_sizes, &arguments.lengths, &arguments.reset,
+                         &arguments.dropout_mask, &arguments.zoneout_seeds}) {
+      if (given.empty()) break;
+      if (!read_optional(given[0], *array) || !array->contiguous()) return false;
+      given = given.subspan(1);
+    }
+    if (!given.empty()) arguments.zoneout = py::handle(given[0]).cast<double>();
+    return !arguments.input.empty();
   }
 
   auto allocator() {
@@ -41,7 +52,7 @@ class DirectCall {
   std::vector<py::object> temporaries_;
 };
 
-py::object forward(PyObject* const* given) {
+py::object forward(std::span<PyObject* const> given) {
   DirectCall call;
   if (!call.read(given)) return py::none();
   const Stack stack(call.arguments);
@@ -55,18 +66,18 @@ py::object forward(PyObject* const* given) {
   return call.results;
 }
 
-py::object backward(PyObject* const* given) {
+py::object backward(std::span<PyObject* const> given) {
   DirectCall call;
-  const Array saved = plain_tensor(given[6]);
+  const Array saved = plain_tensor(given[kForwardArguments]);
   const bool usable =
       saved && saved.contiguous() && reinterpret_cast<uintptr_t>(saved.data) % kSavedAlignment == 0;
   if (!usable || !call.read(given)) return py::none();
   Results incoming;
   for (int result = 0; result < kResultCount; ++result) {
-    if (!read_optional(given[7 + result], incoming.arrays[result])) return py::none();
+    if (!read_optional(given[kForwardArguments + 1 + result], incoming.arrays[result])) return py::none();
   }
   std::vector<int64_t> needs;
-  for (const py::handle need : py::handle(given[7 + kResultCount])) needs.push_back(need.cast<bool>());
+  for (const py::handle need : py::handle(given.back())) needs.push_back(need.cast<bool>());
   const Stack stack(call.arguments);
   const StackBackward pass(stack, saved, cpu::record_bytes(stack.spec()), incoming, needs, call.allocator());
   const int threads = pool_size();
@@ -79,11 +90,11 @@ py::object backward(PyObject* const* given) {
   return call.results;
 }
 
-template <py::object (*Function)(PyObject* const*), int Count>
+template <py::object (*Function)(std::span<PyObject* const>), int Least, int Most>
 PyObject* call_from_python(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   try {
-    if (count != Count) fail("expected ", Count, " arguments, got ", count);
-    return Function(arguments).release().ptr();
+    if (count < Least || count > Most) fail("expected ", Least, " to ", Most, " arguments, got ", count);
+    return Function({arguments, size_t(count)}).release().ptr();
   } catch (py::error_already_set& error) {
     error.restore();
   } catch (const std::exception& error) {
@@ -110,9 +121,10 @@ void add_direct_calls(py::module_& module) {
   const auto method = [](const char* name, auto function) {
     return PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL};
   };
-  static PyMethodDef methods[] = {method("forward_directly", call_from_python<forward, 6>),
-                                  method("backward_directly", call_from_python<backward, 8 + kResultCount>),
-                                  {}};
+  static PyMethodDef methods[] = {
+      method("forward_directly", call_from_python<forward, kLeastArguments, kForwardArguments>),
+      method("backward_directly", call_from_python<backward, kBackwardArguments, kBackwardArguments>),
+      {}};
   if (PyModule_AddFunctions(module.ptr(), methods) != 0) throw py::error_already_set();
 }
 

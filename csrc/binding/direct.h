@@ -6,8 +6,8 @@
 
 namespace fused_rnn::binding {
 
-// Adds forward_directly and backward_directly. They take the ops' arguments, less those from batch_sizes to
-// zoneout, and return what the ops do, or None where it must be the op.
+// Adds forward_directly and backward_directly. They take the ops' arguments by position, and return what the
+// ops do, or None where it must be the op.
 void add_direct_calls(py::module_& module);
 
 // Appends the weights. False if one is not a plain, contiguous tensor.

@@ -7,7 +7,7 @@
 #undef TORCH_TARGET_VERSION
 #include <ATen/dlpack.h>
 
-#include "cpu/arena.h"
+#include "cpu/pages.h"
 
 namespace fused_rnn::binding {
 namespace {
@@ -40,6 +40,8 @@ const Torch& torch_objects() {
 Element element_of(DLDataType type) {
   if (type.code == kDLBfloat) return Element::bfloat16;
   if (type.code == kDLUInt && type.bits == 8) return Element::byte;
+  if (type.code == kDLInt && type.bits == 64) return Element::int64;
+  if (type.code == kDLBool) return Element::boolean;
   if (type.code != kDLFloat) return Element::other;
   return type.bits == 32 ? Element::float32 : type.bits == 64 ? Element::float64 : Element::float16;
 }
@@ -63,6 +65,40 @@ py::object checked(PyObject* result) {
   return py::reinterpret_steal<py::object>(result);
 }
 
+// A tensor of bytes whose memory is recycled when it dies.
+py::object recycled_bytes(int64_t bytes) {
+  struct Owner {
+    cpu::Pages pages;
+    int64_t size, stride = 1;
+    DLManagedTensorVersioned managed;
+  };
+  Owner* owner = new Owner{cpu::recycled_pages(bytes), bytes};
+  owner->managed = {
+      .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
+      .manager_ctx = owner,
+      .deleter =
+          [](DLManagedTensorVersioned* managed) {
+            const std::unique_ptr<Owner> dead(static_cast<Owner*>(managed->manager_ctx));
+            cpu::recycle(std::move(dead->pages));
+          },
+      .dl_tensor = {owner->pages.data.get(), {kDLCPU, 0}, 1, {kDLUInt, 8, 1}, &owner->size, &owner->stride}};
+  void* tensor = nullptr;
+  torch_objects().exchange->managed_tensor_to_py_object_no_sync(&owner->managed, &tensor);
+  return checked(static_cast<PyObject*>(tensor));
+}
+
+py::object torch_empty(std::span<const int64_t> shape, Element element) {
+  const Torch& torch = torch_objects();
+  py::object sizes[4];
+  PyObject* arguments[5];  // torch parses separate sizes faster than a tuple
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    sizes[axis] = py::int_(shape[axis]);
+    arguments[axis] = sizes[axis].ptr();
+  }
+  arguments[shape.size()] = (element == Element::byte ? torch.byte : torch.dtypes[int(element)]).ptr();
+  return checked(PyObject_Vectorcall(torch.empty.ptr(), arguments, shape.size(), torch.dtype_keyword.ptr()));
+}
+
 }  // namespace
 
 Array plain_tensor(py::handle object) {
@@ -75,19 +111,14 @@ Array plain_tensor(py::handle object) {
 }
 
 py::object new_tensor(std::span<const int64_t> shape, Element element, Array& array) {
-  const Torch& torch = torch_objects();
-  py::object sizes[4];
-  PyObject* arguments[5];  // torch parses separate sizes faster than a tuple
-  for (size_t axis = 0; axis < shape.size(); ++axis)
-    arguments[axis] = (sizes[axis] = py::int_(shape[axis])).ptr();
-  arguments[shape.size()] = (element == Element::byte ? torch.byte : torch.dtypes[int(element)]).ptr();
-  py::object tensor =
-      checked(PyObject_Vectorcall(torch.empty.ptr(), arguments, shape.size(), torch.dtype_keyword.ptr()));
+  // Only `saved` is bytes. What users get to see comes from torch's allocator.
+  const bool recycled = element == Element::byte && shape[0] >= 4 << 20;
+  py::object tensor = recycled ? recycled_bytes(shape[0]) : torch_empty(shape, element);
   array = describe(tensor);
   if (!array) fail("torch.empty gave no plain CPU tensor");
   int64_t bytes = element == Element::byte ? 1 : size_of(DType(element));
   for (const int64_t size : shape) bytes *= size;
-  cpu::prefer_huge_pages(array.data, bytes);
+  if (!recycled) cpu::prefer_huge_pages(array.data, bytes);
   return tensor;
 }
 

@@ -1,18 +1,13 @@
 // Working memory for one call.
 #pragma once
 
-#include <cstdlib>
-#include <memory>
 #include <type_traits>
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/pages.h"
 
 namespace fused_rnn::cpu {
-
-// Asks for huge pages under a large, fresh buffer. Faulting it in 4 KB at a time can cost more than the
-// arithmetic that fills it.
-void prefer_huge_pages(void* data, int64_t bytes);
 
 class Arena {
  public:
@@ -33,14 +28,9 @@ class Arena {
   void rewind();
 
  private:
-  struct Free {
-    void operator()(char* data) const { std::free(data); }
+  struct Slab : Pages {
+    int64_t used = 0;
   };
-  struct Slab {
-    std::unique_ptr<char, Free> data;
-    int64_t size = 0, used = 0;
-  };
-  static Slab make_slab(int64_t bytes);
 
   Slab kept_;
   std::vector<Slab> overflow_;
