@@ -104,6 +104,7 @@ def parse_options(ranks: int) -> argparse.Namespace:
 def main() -> None:
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # set by torchrun
     options = parse_options(ranks)
+    sys.stdout.reconfigure(errors="replace")  # the terminal may lack some of the sample's characters
     text = read_text(options.text, shortest=20 * options.length)
     alphabet = sorted(set(text))
     codes = {character: code for code, character in enumerate(alphabet)}
