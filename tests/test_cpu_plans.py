@@ -42,9 +42,16 @@ every_plan = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
 every_instruction_set = pytest.mark.parametrize("instruction_set", _native.instruction_sets())
 
 
-@every_plan
 @every_instruction_set
-@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+@pytest.mark.parametrize(
+    ("plan", "dtype"),
+    [  # threads split every dtype's work alike, so the quick run has them in two
+        pytest.param(plan, dtype, id=f"{name}-{dtype_name(dtype)}", marks=[pytest.mark.slow] * is_slow)
+        for dtype in DTYPES
+        for name, plan in PLANS.items()
+        for is_slow in [name.startswith("by_") and dtype in (torch.float64, torch.float16)]
+    ],
+)
 def test_every_option(plan, instruction_set, dtype):
     for problem in PROBLEMS:
         assert_accurate(problem.using(dtype=dtype), plan=plan | {"instruction_set": instruction_set})
