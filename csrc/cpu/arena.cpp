@@ -17,12 +17,12 @@ constexpr int64_t kMostKept = 64 << 20;
 char* Arena::allocate(int64_t bytes) {
   if (kept_.size < wanted_) kept_ = {}, kept_ = {fresh_pages(wanted_)};
   const int64_t padded = round_up(bytes, kLineAlignment);
-  Slab* slab = &kept_;
-  if (slab->used + padded >= slab->size && !overflow_.empty()) slab = &overflow_.back();
-  if (slab->used + padded >= slab->size) {
+  const auto has_room = [&](const Slab& slab) { return slab.used + padded < slab.size; };
+  const auto other = std::ranges::find_if(overflow_, has_room);
+  Slab* slab = has_room(kept_) ? &kept_ : other != overflow_.end() ? &*other : nullptr;
+  if (!slab)
     slab =
         &overflow_.emplace_back(Slab{fresh_pages(kMostKept ? std::max<int64_t>(padded, 32 << 10) : bytes)});
-  }
   slab->used += padded;
   return slab->data.get() + slab->used - padded;
 }

@@ -44,14 +44,17 @@ struct Rows {
   }
 };
 
-// The right operand of a product, cut into panels of MatrixKernels::panel_columns. Depth counts words: one
+// The right operand of a product, cut into panels of whole vectors. Depth counts words: one
 // element, or a pair of bfloat16 values.
 struct Panels {
   const char* data;
+  int64_t vectors;              // in a panel: at most MatrixKernels::panel_vectors
+  int64_t count, tail_columns;  // whole panels, and what is left after them
   int64_t panel_stride, depth_stride;
   const char* tail;  // the last, narrower panel, readable in whole vectors
   int64_t tail_depth_stride;
   int64_t depth_block;  // how much depth to finish, over all columns, before moving on
+  bool distant;         // far larger than the cache, so each panel is fetched during the one before
 };
 
 // Memory that the passes around a product are about to stream through. The product has time to fetch it.
@@ -81,14 +84,16 @@ struct Product {
 
 struct MatrixKernels {
   DType operand;
-  int64_t lanes, tile_rows, panel_columns, per_word;
+  int64_t lanes, tile_rows, panel_vectors, per_word;
 
   void (*multiply)(const Product&, const Panels& b);
   // b's transpose as it lies, in any storage type: `gates` runs of columns / gates rows.
   void (*multiply_by_rows)(const Product&, const Block& b, int64_t gates);
   // Both write panels one after the other, each as wide as its columns need in whole vectors.
   void (*pack)(char* panels, const Block& b, int64_t depth, int64_t columns, int64_t panel_columns);
-  void (*pack_rows)(char* panels, const Block& b, int64_t depth, int64_t columns, int64_t gates);
+  void (*pack_rows)(char* panels, const Block& b, int64_t depth, int64_t columns, int64_t panel_columns,
+                    int64_t gates);
+
   // Runs multiply-adds on registers alone, and returns the number of floating-point operations.
   double (*spin)(int64_t rounds);
 };

@@ -8,8 +8,17 @@ namespace {
 constexpr int64_t kPackedDepthBlock = 1024;
 // Few rows at a time, so that a matrix read as it lies is read nearly in order.
 constexpr int64_t kLyingDepthBlock = 32;
+constexpr int64_t kDistantBytes = 3 << 20;
 
 int64_t word_bytes(const MatrixKernels& kernels) { return size_of(kernels.operand) * kernels.per_word; }
+
+// A last panel of one vector is bound by loads, so small matrices that would have one use narrower panels.
+int64_t panel_vectors(const MatrixKernels& kernels, int64_t columns) {
+  const int64_t vectors = ceil_div(columns, kernels.lanes);
+  return vectors <= 2 * kernels.tile_rows && vectors % kernels.panel_vectors == 1 && vectors % 2 == 0
+             ? 2
+             : kernels.panel_vectors;
+}
 
 }  // namespace
 
@@ -20,8 +29,8 @@ Matrix::Matrix(Arena& arena, const MatrixKernels& kernels, Layout layout, Shape 
   const bool plain = dtype == kernels.operand && kernels.per_word == 1;
   if (layout != Layout::along_depth && (packing == Packing::by_panel || !plain)) packing_ = Packing::whole;
   if (packing_ == Packing::none && layout != Layout::across_depth) return;
-  const int64_t columns =
-      packing_ == Packing::whole ? round_up(largest.columns, kernels.lanes) : kernels.panel_columns;
+  const int64_t columns = packing_ == Packing::whole ? round_up(largest.columns, kernels.lanes)
+                                                     : kernels.panel_vectors * kernels.lanes;
   storage_ = arena.allocate(ceil_div(largest.depth, kernels.per_word) * columns * word_bytes(kernels));
 }
 
@@ -32,46 +41,49 @@ void Matrix::bind(const Block& source, Shape shape) {
 }
 
 Panels Matrix::packed_panels(int64_t columns) const {
-  const int64_t word = word_bytes(*kernels_), width = kernels_->panel_columns, tail = columns % width;
+  const int64_t word = word_bytes(*kernels_), vectors = panel_vectors(*kernels_, columns);
+  const int64_t width = vectors * kernels_->lanes, tail = columns % width;
   const int64_t column_bytes = ceil_div(shape_.depth, kernels_->per_word) * word;
   return {.data = storage_,
+          .vectors = vectors,
+          .count = columns / width,
+          .tail_columns = tail,
           .panel_stride = width * column_bytes,
           .depth_stride = width * word,
-          .tail = storage_ + (columns - tail) * column_bytes,
+          .tail = storage_ ? storage_ + (columns - tail) * column_bytes : nullptr,
           .tail_depth_stride = round_up(tail, kernels_->lanes) * word,
-          .depth_block = kPackedDepthBlock};
+          .depth_block = kPackedDepthBlock,
+          .distant = packing_ == Packing::whole && layout_ != Layout::cached_across_depth &&
+                     columns * column_bytes > kDistantBytes};
 }
 
 void Matrix::prepare() {
   const MatrixKernels& kernels = *kernels_;
   const auto [depth, columns, gates] = shape_;
-  const int64_t width = kernels.panel_columns, tail = columns % width;
+  panels_ = packed_panels(columns);
   prepared_ = true;
+  const int64_t width = panels_.vectors * kernels.lanes, tail = panels_.tail_columns;
   if (packing_ == Packing::whole) {
-    if (layout_ == Layout::along_depth) {
-      kernels.pack_rows(storage_, source_, depth, columns, gates);
-    } else {
-      kernels.pack(storage_, source_, depth, columns, width);
-    }
-    panels_ = packed_panels(columns);
-    return;
+    if (layout_ == Layout::along_depth)
+      return kernels.pack_rows(storage_, source_, depth, columns, width, gates);
+    return kernels.pack(storage_, source_, depth, columns, width);
   }
   const bool cached = layout_ == Layout::cached_across_depth;
   const Block last = source_.from_unit(columns - tail);
-  panels_ = {.data = source_.data,
-             .panel_stride = width * word_bytes(kernels),
-             .depth_stride = source_.row_stride,
-             .tail = last.data,
-             .tail_depth_stride = source_.row_stride,
-             .depth_block = columns > 4 * width && !cached ? kLyingDepthBlock : kPackedDepthBlock};
-  if (!cached && tail % kernels.lanes != 0) {  // whole vectors would run past the matrix's end
+  panels_.data = source_.data;
+  panels_.panel_stride = width * word_bytes(kernels);
+  panels_.depth_stride = source_.row_stride;
+  if (!cached && panels_.count > 4) panels_.depth_block = kLyingDepthBlock;
+  if (cached || tail % kernels.lanes == 0) {
+    panels_.tail = last.data, panels_.tail_depth_stride = source_.row_stride;
+  } else {  // whole vectors would run past the matrix's end
     kernels.pack(storage_, last, depth, tail, width);
-    panels_.tail = storage_, panels_.tail_depth_stride = packed_panels(tail).tail_depth_stride;
+    panels_.tail = storage_;
   }
 }
 
 void Matrix::multiply_by_panel(const Product& product) {
-  const int64_t width = kernels_->panel_columns, units = shape_.columns / shape_.gates;
+  const int64_t width = kernels_->panel_vectors * kernels_->lanes, units = shape_.columns / shape_.gates;
   for (int64_t gate = 0; gate < shape_.gates; ++gate) {
     for (int64_t unit = 0; unit < units; unit += width) {
       const int64_t column = gate * units + unit, next = unit + width < units ? unit + width : 0;
@@ -82,7 +94,8 @@ void Matrix::multiply_by_panel(const Product& product) {
       const Lookahead next_rows{
           {{source_.at(next, gate + !next), std::min(width, units - next) * source_.row_stride}}, 1};
       part.lookahead = next || gate + 1 < shape_.gates ? &next_rows : nullptr;
-      kernels_->pack_rows(storage_, source_.from_gate(gate).from_row(unit), shape_.depth, part.columns, 1);
+      kernels_->pack_rows(storage_, source_.from_gate(gate).from_row(unit), shape_.depth, part.columns, width,
+                          1);
       kernels_->multiply(part, packed_panels(part.columns));
     }
   }

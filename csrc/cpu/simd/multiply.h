@@ -130,11 +130,11 @@ template <class Operands>
 void multiply(const Product& product, const Panels& b) {
   using Real = typename Operands::Real;
   static constexpr TileTable<Operands> table;
-  constexpr int64_t lanes = kLanes<Real>, width = kPanelVectors * lanes, word = sizeof(Real);
+  constexpr int64_t lanes = kLanes<Real>, word = sizeof(Real);
   const int64_t rows = product.rows, depth = ceil_div(product.depth, Operands::per_word);
   if (rows == 0) return;
   const bool transposed = product.a_transposed, backwards = product.backwards;
-  const int64_t whole_panels = product.columns / width, tail_columns = product.columns % width;
+  const int64_t width = b.vectors * lanes, whole_panels = b.count, tail_columns = b.tail_columns;
   const int64_t panels = whole_panels + (tail_columns > 0), tail_vectors = ceil_div(tail_columns, lanes);
 
   Prefetcher prefetcher(product.lookahead, depth * (panels * ceil_div(rows, kTileRows) - 1));
@@ -150,7 +150,7 @@ void multiply(const Product& product, const Panels& b) {
     for (int64_t i = first; i < end; ++i) {
       const int64_t panel = backwards ? panels - 1 - i : i, offset = panel * width * word;
       const bool whole = panel < whole_panels;
-      const int64_t vectors = whole ? kPanelVectors : tail_vectors;
+      const int64_t vectors = whole ? b.vectors : tail_vectors;
       tile.last_lanes = whole ? lanes : tail_columns - (tail_vectors - 1) * lanes;
       tile.b_stride = whole ? b.depth_stride : b.tail_depth_stride;
       tile.b = (whole ? b.data + panel * b.panel_stride : b.tail) + k * tile.b_stride;
@@ -172,11 +172,18 @@ void multiply(const Product& product, const Panels& b) {
   const int64_t row_tiles = ceil_div(rows, kTileRows), low_height = rows / row_tiles,
                 tall_tiles = rows % row_tiles;
   // A tile of a meets as many panels as stay in the cache before the next tile is fetched.
-  const int64_t group = greater(1, (256 << 10) / greater(1, depth_block * width * word));
+  const int64_t group = b.distant ? 1 : greater(1, (256 << 10) / greater(1, depth_block * width * word));
+  Lookahead next_panel;
   for (int64_t block = 0; block < depth_blocks; ++block) {
     const int64_t k = (backwards ? depth_blocks - 1 - block : block) * depth_block;
     tile.depth = lesser(depth_block, depth - k);
     for (int64_t first = 0; first < panels; first += group) {
+      if (b.distant && first + 1 < panels) {
+        const char* next =
+            b.data + (backwards ? panels - 2 - first : first + 1) * b.panel_stride + k * b.depth_stride;
+        next_panel = {{{next, tile.depth * b.depth_stride}}, 1};
+        prefetcher = Prefetcher(&next_panel, tile.depth * row_tiles);
+      }
       for (int64_t row_tile = 0, row = 0; row_tile < row_tiles; ++row_tile) {
         const int64_t height = low_height + (row_tile < tall_tiles);
         multiply_strip(row, height, first, lesser(first + group, panels), k, product.accumulate || block > 0);

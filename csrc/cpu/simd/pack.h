@@ -38,10 +38,10 @@ void pack(char* panels, const Block& source, int64_t depth, int64_t columns, int
 
 // From rows that run along the depth, one for each column.
 template <class Operands>
-void pack_rows(char* panels, const Block& b, int64_t depth, int64_t columns, int64_t gates) {
+void pack_rows(char* panels, const Block& b, int64_t depth, int64_t columns, int64_t width, int64_t gates) {
   using Real = typename Operands::Real;
   constexpr int lanes = kLanes<Real>, per_word = Operands::per_word;
-  constexpr int64_t width = kPanelVectors * lanes;
+
   const int64_t words = ceil_div(depth, per_word), units = columns / gates;
   Operands::visit_source(b.dtype, [&](auto storage) {
     int64_t gate = 0, unit = 0;

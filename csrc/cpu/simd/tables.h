@@ -19,7 +19,7 @@ constexpr MatrixKernels kMatrixKernels{
     .operand = Operands::dtype,
     .lanes = kLanes<typename Operands::Real>,
     .tile_rows = kTileRows,
-    .panel_columns = kPanelVectors * kLanes<typename Operands::Real>,
+    .panel_vectors = kPanelVectors,
     .per_word = Operands::per_word,
     .multiply = multiply<Operands>,
     .multiply_by_rows = multiply_by_rows<Operands>,
