@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import _checks, _cuda_backend, _modes, _schema, _vmap
 from ._autograd import needs_gradient
-from ._native import _C, DTYPES
+from ._native import _C, DTYPES, active_instruction_set
 from ._schema import Call
 from ._snapshot import describe
 
@@ -36,6 +36,11 @@ def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
     for index in range(min(call.layers(), 2)):  # the layers above the first are all alike
         sizes = call.layer(index, call.input).weights[0].shape[1], call.hidden_size(), call.output_size()
         spec = _C.Spec(call.cell, call.flags, DTYPES[call.input.dtype], *sizes)
+        if device.type == "cpu" and index == 0:
+            threads = torch.get_num_threads()
+            thread_of, window = _C.wavefront(spec, steps, batch, tokens, training, threads, call.layers())
+            if thread_of:
+                return "\n".join([lines[0], *_wavefront_plan(thread_of, window)])
         many = index == 1 and call.layers() > 2
         lines.append(f"Layers 1 to {call.layers() - 1}:" if many else f"Layer {index}:")
         if device.type == "cuda":
@@ -65,6 +70,15 @@ def _cuda_plan(spec: Any, steps: int, batch: int, flags: int, training: bool, de
     ]
 
 
+def _wavefront_plan(thread_of: list[int], window: int) -> list[str]:
+    return [
+        "All layers:",
+        f"  instruction set: {active_instruction_set()}",
+        f"  threads: {thread_of[-1] + 1} of {torch.get_num_threads()}: by layer, as {thread_of}, each {window} "
+        "steps behind the one below, since a layer is too small to split well",
+    ]
+
+
 def _cpu_plan(spec: Any, steps: int, batch: int, tokens: int, training: bool) -> list[str]:
     allowed = torch.get_num_threads()
     plan = _C.plan(spec, steps, batch, tokens, training, allowed)
@@ -88,7 +102,7 @@ def _cpu_plan(spec: Any, steps: int, batch: int, tokens: int, training: bool) ->
         "packed a panel at a time, since they are used once",
     )
     return [
-        f"instruction set: {plan['instruction_set']}",
+        f"instruction set: {active_instruction_set()}",
         f"threads: {threads} of {allowed}: {why}",
         f"input weights: {packing[plan['pack_input']]}",
         f"recurrent weights: {packing[plan['pack_recurrent']]}",

@@ -35,9 +35,21 @@ def instruction_sets() -> list[str]:
 _overrides: dict[str, Any] = {"instruction_set": instruction_sets()[0]}
 
 
+def active_instruction_set() -> str:
+    return _overrides["instruction_set"]
+
+
 def _apply_overrides() -> None:
-    fields = ("direction_teams", "row_teams", "unit_slices", "packed", "chunk_steps", "block_rows")
-    available, name = _C.instruction_sets(), _overrides["instruction_set"]
+    fields = (
+        "direction_teams",
+        "row_teams",
+        "unit_slices",
+        "packed",
+        "chunk_steps",
+        "block_rows",
+        "wavefront_threads",
+    )
+    available, name = _C.instruction_sets(), active_instruction_set()
     if name not in available:
         raise ValueError(f"this machine runs {', '.join(available)}, but not {name!r}")
     _C.set_overrides(available.index(name), *map(_overrides.get, fields))
@@ -55,6 +67,7 @@ def force_plan(
     packed: bool | None = None,
     chunk_steps: int | None = None,
     block_rows: int | None = None,
+    wavefront_threads: int | None = None,
 ) -> Iterator[None]:
     """Overrides fields of csrc/cpu/plan.h's Plan, in every thread. For tests and tuning."""
     given = {name: value for name, value in locals().items() if value is not None}

@@ -73,6 +73,19 @@ def test_threads_do_not_race(plan):
                 assert_same_bits(trial.run(), first)
 
 
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("batch", [1, 40])
+def test_the_wavefront_over_layers(threads, batch):
+    features = [  # without training, "dropout" is three layers in one call
+        "dropout eval",
+        "dropout eval packed no_state",
+        "dropout eval lengths reset return_states zoneout projection layer_norm",
+        "stacked strided recurrent_dropout zoneout",
+    ]
+    for problem in each_cell_with(features, steps=27, batch=batch, dtype=torch.float64):
+        assert_accurate(problem, plan={"wavefront_threads": threads})
+
+
 @pytest.mark.parametrize("threads", [1, 3, 7])
 def test_the_planner_at_other_thread_counts(threads):
     before = torch.get_num_threads()

@@ -31,6 +31,12 @@ def test_reports_a_forced_plan():
     assert "3 by hidden unit" in text
 
 
+@torch.no_grad()
+def test_reports_a_wavefront():
+    with force_plan(wavefront_threads=2):
+        assert "by layer, as [0, 0, 1, 1]" in explain(LSTM(64, 64, 4), torch.randn(500, 1, 64))
+
+
 def test_refuses_what_the_layer_would():
     with pytest.raises(RuntimeError, match="Expected 8, got 9"):
         explain(LSTM(8, 64), torch.randn(5, 2, 9))

@@ -14,7 +14,7 @@ class CpuBackend {
   void prepare(const Tensor& fresh) {
     cpu::prefer_huge_pages(fresh.data_ptr(), fresh.numel() * fresh.element_size());
   }
-  void forward(const Layer& layer) { cpu::forward(layer, pool_size_); }
+  void forward(std::span<const Layer> layers) { cpu::forward(layers, pool_size_); }
   void backward(const Layer& layer, const LayerGradients& gradients) {
     cpu::backward(layer, gradients, pool_size_);
   }

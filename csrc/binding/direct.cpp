@@ -61,7 +61,7 @@ py::object forward(std::span<PyObject* const> given) {
   const int threads = pool_size();
   {
     const ReleaseGilIfLong release(stack.spec(), stack.layers(), stack.tokens());
-    stack.forward(buffers, record_bytes, [&](const Layer& layer) { cpu::forward(layer, threads); });
+    cpu::forward(stack.forward_layers(buffers, record_bytes), threads);
   }
   return call.results;
 }

@@ -2,7 +2,8 @@
 //
 //   static int64_t record_bytes(const Spec&);   saved bytes for each token and direction
 //   explicit Backend(const Tensor& input);      lives for the call, and may select the device
-//   void forward(const Layer&);
+//   void forward(const Layer&);                 or of a span of all the layers
+
 //   void backward(const Layer&, const LayerGradients&);
 //   void prepare(const Tensor& fresh);          optional: sees each tensor that the op allocates
 #pragma once
@@ -73,7 +74,12 @@ std::vector<Tensor> forward(Tensor input, std::vector<Tensor> weights, int64_t c
   Call<Backend> call(input, weights, cell, flags, h0, c0, batch_sizes, lengths, reset, dropout_mask,
                      zoneout_seeds, zoneout);
   const Buffers buffers = call.stack.allocate(call.record_bytes, call.allocator());
-  call.stack.forward(buffers, call.record_bytes, [&](const Layer& layer) { call.backend.forward(layer); });
+  const std::vector<Layer> layers = call.stack.forward_layers(buffers, call.record_bytes);
+  if constexpr (requires { call.backend.forward(layers); }) {
+    call.backend.forward(layers);
+  } else {
+    for (const Layer& layer : layers) call.backend.forward(layer);
+  }
   return std::move(call.results);
 }
 

@@ -248,4 +248,22 @@ Layer Stack::layer(int64_t index, const View& input, void* saved, int64_t record
   return layer;
 }
 
+std::vector<Layer> Stack::forward_layers(const Buffers& buffers, int64_t record_bytes) const {
+  std::vector<Layer> all;
+  all.reserve(layers_);
+  View input = over_time(arguments_.input);
+  for (int64_t index = 0; index < layers_ && !empty(); ++index) {
+    const int64_t above = layers_ - 1 - index;
+    const View output = above && buffers.saved
+                            ? saved_output(index, buffers.saved, record_bytes)
+                            : as_output(above % 2 ? buffers.spare : buffers.results.arrays[kOutput].data);
+    Layer& current = all.emplace_back(layer(index, input, buffers.saved, record_bytes));
+    for (int direction = 0; direction < spec_.directions; ++direction) {
+      place_results(current.directions[direction], index, direction, output, buffers.results);
+    }
+    input = output;
+  }
+  return all;
+}
+
 }  // namespace fused_rnn::binding

@@ -1,6 +1,8 @@
 // A validated call of the ops in schema.h, and its translation into one Layer at a time. Free of torch.
 #pragma once
 
+#include <vector>
+
 #include "binding/array.h"
 #include "binding/schema.h"
 #include "cells/cells.h"
@@ -65,9 +67,8 @@ class Stack {
   // allocate(shape, element, is_result) returns a contiguous Array. Results come in the op's order.
   template <class Allocate>
   Buffers allocate(int64_t record_bytes, Allocate allocate) const;
-  // Calls run(layer) for each layer in turn.
-  template <class Run>
-  void forward(const Buffers& buffers, int64_t record_bytes, Run run) const;
+  // Every layer with its results, from the bottom. None for an empty batch.
+  std::vector<Layer> forward_layers(const Buffers& buffers, int64_t record_bytes) const;
 
   // A contiguous buffer shaped like the output.
   View as_output(void* data) const;
@@ -132,23 +133,6 @@ Buffers Stack::allocate(int64_t record_bytes, Allocate allocate) const {
     buffers.spare = allocate(shape_of(kOutput), element, false).data;
   }
   return buffers;
-}
-
-template <class Run>
-void Stack::forward(const Buffers& buffers, int64_t record_bytes, Run run) const {
-  View input = over_time(arguments_.input);
-  for (int64_t index = 0; index < layers_ && !empty(); ++index) {
-    const int64_t above = layers_ - 1 - index;
-    const View output = above && buffers.saved
-                            ? saved_output(index, buffers.saved, record_bytes)
-                            : as_output(above % 2 ? buffers.spare : buffers.results.arrays[kOutput].data);
-    Layer current = layer(index, input, buffers.saved, record_bytes);
-    for (int direction = 0; direction < spec_.directions; ++direction) {
-      place_results(current.directions[direction], index, direction, output, buffers.results);
-    }
-    run(current);
-    input = output;
-  }
 }
 
 }  // namespace fused_rnn::binding

@@ -24,8 +24,8 @@ Stream::Stream(const py::tuple& weights, int64_t cell, int64_t flags, double zon
   const Stack stack(arguments_);
   spec_ = stack.spec();
   const int64_t frame_bytes = batch_ * spec_.output_size * size_of(spec_.dtype);
-  stack.forward(buffers_for(arena_.allocate(frame_bytes), arena_.allocate(frame_bytes)), 0,
-                [&](const Layer& layer) { frames_.layers.push_back(layer); });
+  frames_.layers =
+      stack.forward_layers(buffers_for(arena_.allocate(frame_bytes), arena_.allocate(frame_bytes)), 0);
   arguments_.input = {};
 }
 
@@ -77,7 +77,7 @@ void Stream::run_chunk(const Array& chunk, void* output, int threads) const {
   cpu::Arena arena;
   void* spare = stack.layers() > 1 ? arena.allocate(stack.tokens() * spec_.output_size * size_of(spec_.dtype))
                                    : nullptr;
-  stack.forward(buffers_for(output, spare), 0, [&](const Layer& layer) { cpu::forward(layer, threads); });
+  cpu::forward(stack.forward_layers(buffers_for(output, spare), 0), threads);
 }
 
 }  // namespace fused_rnn::binding

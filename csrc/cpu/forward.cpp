@@ -77,13 +77,25 @@ void ForwardShare::run() {
   for (int direction = seat_.direction_team; direction < spec_.directions;
        direction += job_.plan.direction_teams) {
     bind(direction);
-    for_blocks([&] {
-      copy(h_, rows_of(direction_->h0, outputs_.begin), rows_, outputs_.size);
-      copy(c_, rows_of(direction_->c0, units_.begin), rows_, units_.size);
-      run_steps(0, sequence_.steps, {});
-      copy(rows_of(direction_->h_n, outputs_.begin), h_, rows_, outputs_.size);
-      copy(rows_of(direction_->c_n, units_.begin), c_, rows_, units_.size);
-    });
+    for_blocks([&] { run_block(0, sequence_.steps); });
+  }
+}
+
+void ForwardShare::run_window(int64_t begin, int64_t end) {
+  bind(0);
+  enter_block(0);
+  run_block(begin, end);
+}
+
+void ForwardShare::run_block(int64_t begin, int64_t end) {
+  if (begin == 0) {
+    copy(h_, rows_of(direction_->h0, outputs_.begin), rows_, outputs_.size);
+    copy(c_, rows_of(direction_->c0, units_.begin), rows_, units_.size);
+  }
+  run_steps(begin, end, {});
+  if (end == sequence_.steps) {
+    copy(rows_of(direction_->h_n, outputs_.begin), h_, rows_, outputs_.size);
+    copy(rows_of(direction_->c_n, units_.begin), c_, rows_, units_.size);
   }
 }
 

@@ -12,6 +12,9 @@ class ForwardShare : private Share {
   // May be called again with other inputs. Weights that stay in place are not packed again.
   void run();
 
+  // Steps [begin, end) of a layer with one direction and one block, going on from the previous call.
+  void run_window(int64_t begin, int64_t end);
+
   // Recomputes steps [begin, end) of one block from the checkpoint at `begin`, into consecutive records.
   void replay(int direction, int64_t first_row, int64_t begin, int64_t end, const Block& records);
 
@@ -28,6 +31,7 @@ class ForwardShare : private Share {
   void bind(int direction);
   Block checkpoint(int64_t step) const;
   void copy_state(const Block& checkpoint, bool restore) const;
+  void run_block(int64_t begin, int64_t end);
   void run_steps(int64_t begin, int64_t end, Block replayed);
   int64_t hoist_chunk(int64_t begin, int64_t limit);
   const Lookahead* look_ahead(int64_t step, int64_t rows);

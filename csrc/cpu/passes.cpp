@@ -1,18 +1,24 @@
 #include "cpu/passes.h"
 
+#include <deque>
+
 #include "cpu/backward.h"
 
 namespace fused_rnn::cpu {
 namespace {
 
+Workload workload_of(const Layer& layer, const TokenOrder& order) {
+  const Sequence& sequence = layer.sequence;
+  return {layer.spec, sequence.steps, sequence.batch, order.tokens_before(sequence.steps),
+          layer.saving != Saving::nothing};
+}
+
 // run(job, arena) returns what run_together did. Given too few threads, it runs again on a plan that fits.
 template <class Run>
 void run_planned(const Layer& layer, int pool_size, Run run) {
   const ScopedArena arena;
-  const Sequence& sequence = layer.sequence;
-  const TokenOrder order(sequence, arena);
-  const Workload workload{layer.spec, sequence.steps, sequence.batch, order.tokens_before(sequence.steps),
-                          layer.saving != Saving::nothing};
+  const TokenOrder order(layer.sequence, arena);
+  const Workload workload = workload_of(layer, order);
   for (Threads threads{pool_size};;) {
     const Job job(layer, order, make_plan(workload, threads));
     threads.granted = run(job, arena);
@@ -67,13 +73,43 @@ void sum_targets(const Job& job, const Targets* all, int part, int parts) {
   }
 }
 
+// False, with nothing done, where the layers are to run in turn.
+bool run_as_wavefront(std::span<const Layer> layers, int pool_size) {
+  const ScopedArena arena;
+  const TokenOrder order(layers[0].sequence, arena);
+  const Wavefront wavefront = plan_wavefront(workload_of(layers[0], order), layers.size(), {pool_size});
+  if (wavefront.threads == 0) return false;
+  std::deque<Job> jobs;
+  std::vector<ForwardShare*> shares;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    shares.push_back(
+        make_shares<ForwardShare>(jobs.emplace_back(layers[i], order, wavefront.plans[i]), arena));
+  }
+  const Barrier tick(arena, wavefront.threads);
+  const int64_t steps = layers[0].sequence.steps, window = wavefront.window_steps;
+  // Layers may share an output buffer: a window has been read by the time the next but one overwrites it.
+  return wavefront.threads <= run_together(wavefront.threads, pool_size, [&](int thread) {
+           for (int64_t lead = 0; lead < steps + (wavefront.threads - 1) * window; lead += window) {
+             if (lead > 0) tick.for_member(thread).meet();
+             const int64_t begin = lead - thread * window;
+             for (size_t i = 0; i < layers.size() && begin >= 0 && begin < steps; ++i) {
+               if (wavefront.thread_of[i] == thread)
+                 shares[i]->run_window(begin, std::min(begin + window, steps));
+             }
+           }
+         });
+}
+
 }  // namespace
 
-void forward(const Layer& layer, int pool_size) {
-  run_planned(layer, pool_size, [&](const Job& job, Arena& arena) {
-    ForwardShare* shares = make_shares<ForwardShare>(job, arena);
-    return run_together(job.plan.threads(), pool_size, [&](int thread) { shares[thread].run(); });
-  });
+void forward(std::span<const Layer> layers, int pool_size) {
+  if (layers.size() > 1 && run_as_wavefront(layers, pool_size)) return;
+  for (const Layer& layer : layers) {
+    run_planned(layer, pool_size, [&](const Job& job, Arena& arena) {
+      ForwardShare* shares = make_shares<ForwardShare>(job, arena);
+      return run_together(job.plan.threads(), pool_size, [&](int thread) { shares[thread].run(); });
+    });
+  }
 }
 
 void backward(const Layer& layer, const LayerGradients& gradients, int pool_size) {

@@ -5,8 +5,8 @@
 
 namespace fused_rnn::cpu {
 
-// `pool_size` is torch's number of threads.
-void forward(const Layer& layer, int pool_size);
+// `pool_size` is torch's number of threads. Each of `layers` reads the output of the one before.
+void forward(std::span<const Layer> layers, int pool_size);
 void backward(const Layer& layer, const LayerGradients& gradients, int pool_size);
 
 // One Share for each of the job's threads.

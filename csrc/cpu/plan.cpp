@@ -153,4 +153,43 @@ Plan make_plan(const Workload& workload, Threads threads) {
   return best;
 }
 
+Wavefront plan_wavefront(const Workload& workload, int64_t layers, Threads threads) {
+  Overrides forced = overrides();
+  const int64_t most =
+      std::min<int64_t>({layers, threads.granted, forced.wavefront_threads.value_or(threads.pool_size)});
+  if (most < 2 || workload.training || workload.spec.directions > 1 || workload.batch > kMostBlockRows)
+    return {};
+  const bool split_is_forced = forced.direction_teams || forced.row_teams || forced.unit_slices;
+  if (!forced.wavefront_threads && (split_is_forced || workload.steps < 2 * kCheckpointSteps)) return {};
+
+  Workload upper = workload;
+  upper.spec.input_size = workload.spec.output_size;
+  // Short windows fill the pipeline sooner.
+  const int64_t natural_steps = Planner(upper, forced).with_split(1, 1, 1).chunk_steps;
+  forced.chunk_steps =
+      std::min(natural_steps, round_up(ceil_div(workload.steps, 8 * most), kCheckpointSteps));
+  forced.block_rows = workload.batch;
+  Wavefront wavefront{.window_steps = *forced.chunk_steps};
+  wavefront.plans.assign(layers, Planner(upper, forced).with_split(1, 1, 1));
+  wavefront.plans[0] = Planner(workload, forced).with_split(1, 1, 1);
+  const double total = wavefront.plans[0].cycles + (layers - 1) * wavefront.plans[1].cycles;
+  if (!forced.wavefront_threads && total < 4 * kStartThreads) return {};
+
+  const int64_t parts = forced.wavefront_threads ? most : std::min<int64_t>(most, available_cores());
+  double before = 0, own = 0, slowest = 0;
+  for (int last_part = -1; const Plan& plan : wavefront.plans) {
+    const int part = parts * (before + plan.cycles / 2) / total;
+    if (part != last_part) ++wavefront.threads, own = 0, last_part = part;
+    wavefront.thread_of.push_back(wavefront.threads - 1);
+    before += plan.cycles, own += plan.cycles, slowest = std::max(slowest, own);
+  }
+  const double windows = ceil_div(workload.steps, wavefront.window_steps),
+               ticks = windows + wavefront.threads - 1;
+  const double handed_over = workload.tokens * upper.spec.input_size * size_of(upper.spec.dtype) / 64.0;
+  const double cycles = ticks * (slowest / windows + kBarrier) + handed_over * kSharedLine + kStartThreads;
+  const double in_turn =
+      make_plan(workload, threads).cycles + (layers - 1) * make_plan(upper, threads).cycles;
+  return forced.wavefront_threads || cycles < in_turn ? wavefront : Wavefront{};
+}
+
 }  // namespace fused_rnn::cpu

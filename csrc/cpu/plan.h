@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "cpu/instruction_set.h"
 #include "cpu/matrix.h"
@@ -36,6 +37,7 @@ struct Overrides {
   std::optional<int> direction_teams, row_teams, unit_slices;
   std::optional<bool> packed;
   std::optional<int64_t> chunk_steps, block_rows;
+  std::optional<int> wavefront_threads;
 };
 Overrides& overrides();
 
@@ -45,6 +47,18 @@ struct Threads {
 };
 
 Plan make_plan(const Workload& workload, Threads threads);
+
+// Inference over a stack with a thread for each run of layers, each a window of steps behind the one below.
+// It needs no barrier at each step, so it suits few rows of few units.
+struct Wavefront {
+  int threads = 0;  // 0 where it would not pay
+  int64_t window_steps;
+  std::vector<Plan> plans;     // for each layer
+  std::vector<int> thread_of;  // for each layer
+};
+
+// `workload` is the first layer's.
+Wavefront plan_wavefront(const Workload& workload, int64_t layers, Threads threads);
 
 // The hidden units of one slice are a multiple of this, so slices share no cache line.
 constexpr int64_t kSliceUnits = 16;

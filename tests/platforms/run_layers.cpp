@@ -85,7 +85,7 @@ void run(CellKind cell, DType dtype, bool options) {
           tensors.add(real_of(dtype), 1, shape.rows, shape.columns, true).data;
     }
   }
-  cpu::forward(layer, 2);
+  cpu::forward({&layer, 1}, 2);
   for (Direction& direction : layer.directions) direction.output = {};
   cpu::backward(layer, gradients, 2);
   std::printf("dtype %d\n", int(dtype));
