@@ -74,8 +74,8 @@ def _wavefront_plan(thread_of: list[int], window: int) -> list[str]:
     return [
         "All layers:",
         f"  instruction set: {active_instruction_set()}",
-        f"  threads: {thread_of[-1] + 1} of {torch.get_num_threads()}: by layer, as {thread_of}, each {window} "
-        "steps behind the one below, since a layer is too small to split well",
+        f"  threads: {thread_of[-1] + 1} of {torch.get_num_threads()}: by layer, as {thread_of}, "
+        f"each {window} steps behind the one below, since a layer is too small to split well",
     ]
 
 

@@ -78,6 +78,9 @@ class Planner {
       if (row_teams > 1) waiting += kStartThreads + 2 * gradient_bytes / kL3Bandwidth;  // their sum
     }
     plan.cycles = (cycles + waiting) * spec_.directions / direction_teams;
+    // Every team packs its own copy of the weights. In inference large copies would rival the output's size.
+    const double weight_bytes = (spec_.input_size + depth) * columns * size_of(kernels_.operand);
+    if (row_teams > 1 && !workload_.training && weight_bytes > 4 * l2_bytes()) plan.cycles *= 1.05;
     if (threads > 1) plan.cycles += kStartThreads * (1 + workload_.training);
     return plan;
   }
