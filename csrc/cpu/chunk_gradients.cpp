@@ -31,6 +31,8 @@ void BackwardShare::allocate_chunk_buffers(Arena& arena) {
     const bool summed = which == kBiasHh ? traits_.separate_e : which == kBiasIh || shape.rows > 0;
     if (shape.is_matrix || !summed) continue;
     sums_[which] = arena.rows(1, shape.columns / hidden, round_up(units_.size, products_.lanes), real_);
+    // A norm may take adjacent gates as one run. It adds zeros past the end of a run.
+    if (which == kGainIh || which == kGainHh) sums_[which].gate_stride = units_.size * size_of(real_);
   }
 }
 

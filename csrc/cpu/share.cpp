@@ -112,9 +112,10 @@ Norm Share::norm_of(NormIndex index, int64_t rows, const Block& x, const Block& 
   const Record& record = job_.record;
   const int64_t normals[] = {record.normal_a, record.normal_e, record.link};
   const Weight gains[] = {kGainIh, kGainHh, kGainC}, shifts[] = {kBiasIh, kBiasHh, kShiftC};
+  const int64_t gates = index == kNormLink ? 1 : traits_.gates;
   return {.rows = rows,
-          .gates = index == kNormLink ? 1 : traits_.gates,
-          .units = units_.size,
+          .gates = slices_ == 1 ? 1 : gates,  // whole gates are adjacent
+          .units = slices_ == 1 ? gates * units_.size : units_.size,
           .slice = seat_.slice,
           .slices = slices_,
           .moments = moments_.from_row(index * job_.plan.block_rows),

@@ -21,10 +21,12 @@ struct NormKernels {
 
   template <class Visitor>
   static FUSED_INLINE void for_row(const Norm& norm, Visitor visit) {
-    for (int64_t gate = 0; gate < norm.gates; ++gate) {
+    const auto visit_gate = [&](int64_t gate) FUSED_LAMBDA {
       for_vectors<kLanes<Real>>(norm.units,
                                 [&](int64_t u, auto count) FUSED_LAMBDA { visit(gate, u, count); });
-    }
+    };
+    if (norm.gates == 1) return visit_gate(0);  // with far fewer addresses to keep
+    for (int64_t gate = 0; gate < norm.gates; ++gate) visit_gate(gate);
   }
 
   static FUSED_INLINE V counted(V value, Full) { return value; }
@@ -45,25 +47,40 @@ struct NormKernels {
     return sum;
   }
 
+  // The sum of term(x, count) over a row, in several chains to hide their latency.
+  template <class Term>
+  static FUSED_INLINE Real row_sum(const Norm& norm, int64_t row, Term term) {
+    constexpr int lanes = kLanes<Real>;
+    V sums[4] = {};
+    for (int64_t gate = 0; gate < norm.gates; ++gate) {
+      const char* x = norm.x.at(row, gate);
+      int64_t left = norm.units;
+      for (; left >= 4 * lanes; left -= 4 * lanes, x += 4 * kVectorBytes) {
+        FUSED_UNROLL
+        for (int i = 0; i < 4; ++i) sums[i] += term(load<Real>(x, i * lanes, Full{}), Full{});
+      }
+      for_vectors<lanes>(
+          left, [&](int64_t u, auto count) FUSED_LAMBDA { sums[0] += term(load<Real>(x, u, count), count); });
+    }
+    const V sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    return sum_each<1>(&sum)[0];
+  }
+
   static void measure(const Norm& given) {
     const Norm norm = given;
     const Real size = norm.gates * norm.units, share = size ? 1 / size : 0;
     // Two loops over the rows: the sums across lanes are slow, and overlap only between rows.
     for (int64_t row = 0; row < norm.rows; ++row) {
-      V sum{};
-      for_row(norm, [&](int64_t gate, int64_t u, auto count)
-                        FUSED_LAMBDA { sum += load<Real>(norm.x.at(row, gate), u, count); });
-      moments(norm, row, norm.slice) = {sum_each<1>(&sum)[0], 0, size, 0};
+      moments(norm, row, norm.slice) = {row_sum(norm, row, [](V x, auto) FUSED_LAMBDA { return x; }), 0, size,
+                                        0};
     }
     for (int64_t row = 0; row < norm.rows; ++row) {
       Moments& own = moments(norm, row, norm.slice);
       const Real mean = own.first * share;
-      V squares{};
-      for_row(norm, [&](int64_t gate, int64_t u, auto count) FUSED_LAMBDA {
-        const V deviation = counted(load<Real>(norm.x.at(row, gate), u, count) - mean, count);
-        squares += deviation * deviation;
+      own.second = row_sum(norm, row, [&](V x, auto count) FUSED_LAMBDA {
+        const V deviation = counted(x - mean, count);
+        return deviation * deviation;
       });
-      own.second = sum_each<1>(&squares)[0];
     }
   }
 
