@@ -76,7 +76,8 @@ struct StepParams {
   int product_stride = 0, inner_stride = 0, scratch_stride = 0;
   bool projection = false;
   bool has_zoneout = false;
-  bool has_extras = false;  // zoneout or per-step states, behind one branch
+  bool has_extras = false;     // zoneout or per-step states, behind one branch
+  bool has_successor = false;  // tiled: the next launch is another step, and may start early
   uint32_t zoneout_threshold = 0;
   Tiling tiling;
   double zoneout = 0;  // last, to leave no tail padding: compilers differ on whether a derived struct uses it

@@ -82,6 +82,8 @@ class TimeLoop {
     for (int64_t done = 0; done < count; done += plan.launch_steps) {
       params.step = int(kForward ? step + done : step - done);
       params.steps = int(std::min(plan.launch_steps, count - done));
+      // Whatever follows the last step may read its results before waiting, as it would read weights.
+      params.has_successor = done + params.steps < count;
       point(&Track::operand, operand);
       std::swap(operand, other_operand_);
       point(&Track::next_operand, operand);

@@ -40,7 +40,7 @@ void tile(FUSED_PARAMS(typename Work::Params) p) {
       if (first_row < own_rows) next = work.load_token(first + first_row);
       if constexpr (!Persistent) {
         wait_for_previous_launch();
-        let_next_launch_start();
+        if (p.has_successor) let_next_launch_start();
       }
       exchange.request(i, rows);
       if (first_row < own_rows) work.template load_state<Persistent>(first + first_row, next);
