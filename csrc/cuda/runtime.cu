@@ -74,6 +74,15 @@ void count_clusters(Limits& limits) {
   cudaGetLastError();
 }
 
+// A graph can hold an early start only from CUDA 12.3 on. An ordinary launch is always correct.
+bool driver_takes_early_starts() {
+  static const bool takes = [] {
+    int version = 0;
+    return cudaDriverGetVersion(&version) == cudaSuccess && version >= 12030;
+  }();
+  return takes;
+}
+
 Limits read_limits(int device) {
   cudaFuncAttributes compiled{};
   check(cudaFuncGetAttributes(&compiled, reinterpret_cast<const void*>(probe)), "loading the kernels");
@@ -116,7 +125,7 @@ void launch(int device, void* stream, const void* entry, const Launch& shape, co
   } else if (shape.cooperative) {
     special.id = cudaLaunchAttributeCooperative;
     special.val.cooperative = 1;
-  } else if (shape.early_start) {
+  } else if (shape.early_start && driver_takes_early_starts()) {
     special.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     special.val.programmaticStreamSerializationAllowed = 1;
   }
