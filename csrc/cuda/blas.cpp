@@ -13,7 +13,7 @@ namespace {
 // From cublas_api.h and library_types.h, under the same names less the prefix.
 constexpr int kOpN = 0, kOpT = 1;
 constexpr int kR32F = 0, kR64F = 1, kR16F = 2, kR16BF = 14;
-constexpr int kCompute32F = 68, kCompute32FPedantic = 69, kCompute64F = 70, kCompute32FFastTf32 = 77;
+constexpr int kCompute32F = 68, kCompute64F = 70, kCompute32FFastTf32 = 77;
 constexpr int kGemmDefault = -1;
 constexpr int kMathDisallowReducedPrecisionReduction = 16;
 
@@ -26,6 +26,11 @@ int type_of(const Matrix& matrix) {
 }
 
 int op_of(const Matrix& matrix) { return matrix.is_transposed ? kOpT : kOpN; }
+
+int compute_type(const Gemm& gemm) {
+  if (gemm.a.dtype == DType::float64) return kCompute64F;
+  return gemm.a.dtype == DType::float32 && gemm.allow_tf32 ? kCompute32FFastTf32 : kCompute32F;
+}
 
 std::string shape_of(const Gemm& gemm) {
   return std::to_string(gemm.m) + " x " + std::to_string(gemm.k) + " x " + std::to_string(gemm.n);
@@ -42,18 +47,8 @@ Blas::Blas(void* library) {
   look_up(gemm_, library, "cublasGemmEx");
   look_up(batched_gemm_, library, "cublasGemmStridedBatchedEx");
   look_up(get_math_mode_, library, "cublasGetMathMode");
+  look_up(set_math_mode_, library, "cublasSetMathMode");
   look_up(status_string_, library, "cublasGetStatusString");
-}
-
-// torch sets the handle's math mode from its flag for matmul, which does not govern recurrent layers. Where
-// that mode would lower a plain float32 product, the pedantic type overrules it.
-int Blas::compute_type(void* handle, const Gemm& gemm) const {
-  if (gemm.a.dtype == DType::float64) return kCompute64F;
-  if (gemm.a.dtype != DType::float32) return kCompute32F;
-  if (gemm.allow_tf32) return kCompute32FFastTf32;
-  int mode = 0;
-  check(get_math_mode_(handle, &mode), gemm);
-  return mode & ~kMathDisallowReducedPrecisionReduction ? kCompute32FPedantic : kCompute32F;
 }
 
 void Blas::check(int status, const Gemm& gemm) const {
@@ -74,19 +69,25 @@ void Blas::multiply(void* handle, const Gemm& gemm) const {
     if (gemm.a.dtype == DType::float64) return &kDoubles[value];
     return &kFloats[value];
   };
-  const int compute = compute_type(handle, gemm);
+  // torch's mode follows its flag for matmul, which does not govern recurrent layers, and lets a split sum
+  // be finished in a 16-bit result's own type.
+  int torch_mode = 0;
+  check(get_math_mode_(handle, &torch_mode), gemm);
+  check(set_math_mode_(handle, kMathDisallowReducedPrecisionReduction), gemm);
+  const int compute = compute_type(gemm);
+  int status;
   if (batches == 1) {
-    check(gemm_(handle, op_of(b), op_of(a), int(n), int(m), int(k), scalar(1), b.data, type_of(b),
-                int(b.stride), a.data, type_of(a), int(a.stride), scalar(accumulate), c.data, type_of(c),
-                int(c.stride), compute, kGemmDefault),
-          gemm);
+    status = gemm_(handle, op_of(b), op_of(a), int(n), int(m), int(k), scalar(1), b.data, type_of(b),
+                   int(b.stride), a.data, type_of(a), int(a.stride), scalar(accumulate), c.data, type_of(c),
+                   int(c.stride), compute, kGemmDefault);
   } else {
-    check(batched_gemm_(handle, op_of(b), op_of(a), int(n), int(m), int(k), scalar(1), b.data, type_of(b),
-                        int(b.stride), b.batch_stride, a.data, type_of(a), int(a.stride), a.batch_stride,
-                        scalar(accumulate), c.data, type_of(c), int(c.stride), c.batch_stride, batches,
-                        compute, kGemmDefault),
-          gemm);
+    status = batched_gemm_(handle, op_of(b), op_of(a), int(n), int(m), int(k), scalar(1), b.data, type_of(b),
+                           int(b.stride), b.batch_stride, a.data, type_of(a), int(a.stride), a.batch_stride,
+                           scalar(accumulate), c.data, type_of(c), int(c.stride), c.batch_stride, batches,
+                           compute, kGemmDefault);
   }
+  check(set_math_mode_(handle, torch_mode), gemm);
+  check(status, gemm);
 }
 
 }  // namespace fused_rnn::cuda

@@ -17,7 +17,7 @@ void look_up(Function*& function, void* library, const char* name) {
 class Blas {
  public:
   explicit Blas(void* library);
-  // On the handle's stream. The handle's settings are left alone.
+  // On the handle's stream. The handle must be this thread's own; its settings end as they began.
   void multiply(void* handle, const Gemm& gemm) const;
 
  private:
@@ -30,9 +30,9 @@ class Blas {
                        int ldb, long long stride_b, const void* beta, void* c, int c_type, int ldc,
                        long long stride_c, int batches, int compute_type, int algorithm);
   int (*get_math_mode_)(void* handle, int* mode);
+  int (*set_math_mode_)(void* handle, int mode);
   const char* (*status_string_)(int status);
 
-  int compute_type(void* handle, const Gemm& gemm) const;
   void check(int status, const Gemm& gemm) const;
 };
 

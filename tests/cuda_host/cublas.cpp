@@ -14,7 +14,7 @@ using namespace fused_rnn::cuda::host;
 enum { CUDA_R_32F = 0, CUDA_R_64F = 1, CUDA_R_16F = 2, CUDA_R_16BF = 14 };
 enum { COMPUTE_32F = 68, COMPUTE_32F_PEDANTIC = 69, COMPUTE_64F = 70, COMPUTE_32F_FAST_TF32 = 77 };
 enum { SUCCESS = 0, INVALID_VALUE = 7, NOT_SUPPORTED = 15 };
-enum { TF32_TENSOR_OP_MATH = 3 };
+enum { TF32_TENSOR_OP_MATH = 3, DISALLOW_REDUCED_PRECISION_REDUCTION = 16 };
 
 double load(const void* data, int type, int64_t index) {
   if (type == CUDA_R_64F) return static_cast<const double*>(data)[index];
@@ -71,7 +71,12 @@ EXPORT int cublasGemmStridedBatchedEx(void* handle, int op_a, int op_b, int m, i
     return INVALID_VALUE;
   }
   if (!is_supported(compute, a_type, b_type, c_type)) return NOT_SUPPORTED;
-  const bool mode_lowers = compute == COMPUTE_32F && *static_cast<int*>(handle) == TF32_TENSOR_OP_MATH;
+  const int mode = *static_cast<int*>(handle);
+  // cuBLAS would be free to add partial sums in 16 bits, so the twin refuses.
+  if ((c_type == CUDA_R_16F || c_type == CUDA_R_16BF) && !(mode & DISALLOW_REDUCED_PRECISION_REDUCTION))
+    return NOT_SUPPORTED;
+  const bool mode_lowers =
+      compute == COMPUTE_32F && mode % DISALLOW_REDUCED_PRECISION_REDUCTION == TF32_TENSOR_OP_MATH;
   const bool tf32 = a_type == CUDA_R_32F && (compute == COMPUTE_32F_FAST_TF32 || mode_lowers);
   const int scalar_type = compute == COMPUTE_64F ? CUDA_R_64F : CUDA_R_32F;
   const double scale = load(alpha, scalar_type, 0), keep = load(beta, scalar_type, 0);
@@ -98,6 +103,11 @@ EXPORT int cublasGemmEx(void* handle, int op_a, int op_b, int m, int n, int k, c
 
 EXPORT int cublasGetMathMode(void* handle, int* mode) {
   *mode = *static_cast<int*>(handle);
+  return SUCCESS;
+}
+
+EXPORT int cublasSetMathMode(void* handle, int mode) {
+  *static_cast<int*>(handle) = mode;
   return SUCCESS;
 }
 

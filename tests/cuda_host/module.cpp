@@ -44,6 +44,7 @@ class HostGpu final : public cuda::Device {
     int math_mode = 3;  // as after torch.set_float32_matmul_precision("high"), which must not reach us
     ++call_count;
     blas.multiply(&math_mode, gemm);
+    if (math_mode != 3) fail("the handle's math mode was not restored");
   }
 
  private:
