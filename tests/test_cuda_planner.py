@@ -62,6 +62,7 @@ def test_every_plan_fits_its_device(set_limits, limits, schedule, problem):
             assert found["blocks"] <= (1 if found["schedule"] == "block" else 16)
         if found["schedule"] == "cluster":
             assert limits["architecture"] >= 90
+            assert found["blocks"] > 1
         if found["schedule"] == "grid":
             assert found["directions"] * found["teams"] * found["blocks"] <= limits["multiprocessors"]
 

@@ -118,6 +118,8 @@ def test_tiles_at_awkward_sizes(schedule, batch, hidden, dtype, gpu):
     """Many rows take several sweeps or ranges. Many units outgrow the registers, and split the directions."""
     if schedule == "block" and hidden > 128:
         hidden = 113
+    if schedule == "cluster":
+        hidden = max(hidden, 17)  # two blocks
     if schedule != "tiled" and dtype == torch.float32:
         hidden = min(hidden, 200)
     for cell in ("lstm", "gru"):

@@ -163,8 +163,8 @@ class Planner {
     switch (tiling.schedule) {
       case Schedule::block:
         return tiling.members == 1 ? limits_.multiprocessors : 0;
-      case Schedule::cluster:
-        return tiling.members <= kMaxClusterSize ? limits_.clusters[tiling.members] : 0;
+      case Schedule::cluster:  // st.async needs a cluster of several blocks
+        return tiling.members > 1 && tiling.members <= kMaxClusterSize ? limits_.clusters[tiling.members] : 0;
       case Schedule::grid:
         return limits_.cooperative ? limits_.multiprocessors / tiling.members : 0;
       default:
