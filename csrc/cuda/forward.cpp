@@ -81,9 +81,6 @@ void ForwardLoop::run_step(int64_t step) {
 
 void run_forward(Device& device, const Layer& layer, Schedules schedules) {
   Job job(device, layer, schedules);
-  if (layer.sequence.lengths) {
-    job.launch(length_check_kernel(), utility_launch(job.batch), job.timeline.sequence);
-  }
   ForwardLoop loop(job);
   for (int d = 0; d < layer.spec.directions; ++d) {
     loop.set_state(d, layer.directions[d].h0, layer.directions[d].c0);

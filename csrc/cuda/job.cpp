@@ -36,6 +36,7 @@ Job::Job(Device& gpu, const Layer& work, Schedules schedules)
   }
   timeline.sequence.batch_sizes = nullptr;
   if (layer.sequence.batch_sizes) upload_first_tokens();
+  if (layer.sequence.lengths) launch(length_check_kernel(), utility_launch(batch), timeline.sequence);
 }
 
 void Job::upload_first_tokens() {
