@@ -32,7 +32,17 @@ def run_kernels(*arguments: Any) -> list[Tensor]:
     if not _is_watched() and (results := _forward_directly(*arguments)):
         return results
     with _below_autograd():
-        return forward_op(*arguments)
+        return _call_op(forward_op, *arguments)
+
+
+def _call_op(op: Any, *arguments: Any) -> list[Tensor]:
+    """The stable ABI loses an exception's type, and users catch this one to shrink their batch."""
+    try:
+        return op(*arguments)
+    except RuntimeError as error:
+        if str(error).startswith("fused_rnn: CUDA out of memory"):
+            raise torch.OutOfMemoryError(str(error)) from None
+        raise
 
 
 def needs_gradient(input: Tensor, weights: Sequence[Tensor], h0: Tensor | None, c0: Tensor | None) -> bool:
@@ -144,7 +154,7 @@ def _fused_gradients(
     arguments = call.input, weights, call.cell, flags, *call[4:], saved, *slots
     if not _is_watched() and (gradients := _backward_directly(*arguments, needs)):
         return gradients
-    return backward_op(*arguments, list(map(int, needs)))
+    return _call_op(backward_op, *arguments, list(map(int, needs)))
 
 
 def _reference_gradients(

@@ -125,6 +125,13 @@ torch.cuda.synchronize()
     assert "lengths must lie between" in done.stdout + done.stderr
 
 
+def test_running_out_of_memory_raises_torchs_own_error():
+    layer, input = fused_rnn.GRU(2, 512).cuda(), torch.zeros(1, 1, 2, device="cuda")
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        layer(input.expand(2**15, 2**15, 2))
+    assert layer(input)[0].isfinite().all()
+
+
 def test_explain_names_the_schedule():
     with _cuda_backend.force_schedule("block"):
         text = fused_rnn.explain(fused_rnn.GRU(4, 32).cuda(), torch.zeros(9, 2, 4, device="cuda"))
