@@ -146,6 +146,9 @@ def _as_reset(reset: Tensor, input: Tensor, batch_first: bool) -> Tensor:
 def _on_device_of(input: Tensor, tensor: Tensor) -> Tensor:
     if tensor.device == input.device:
         return tensor
+    is_upload = input.is_cuda and _modes.is_plain(tensor)
+    if is_upload and tensor.is_pinned() and not torch.cuda.is_current_stream_capturing():
+        tensor = tensor.clone()  # pinned memory is read later, when the caller may have refilled it
     return tensor.to(input.device, non_blocking=tensor.is_cpu)
 
 

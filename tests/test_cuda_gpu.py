@@ -132,6 +132,16 @@ def test_running_out_of_memory_raises_torchs_own_error():
     assert layer(input)[0].isfinite().all()
 
 
+def test_pinned_resets_may_be_overwritten_once_the_call_returns():
+    layer, input = fused_rnn.GRU(2, 8).cuda(), torch.randn(5, 3, 2, device="cuda")
+    reset = torch.zeros(5, 3, dtype=torch.bool).pin_memory()
+    expected = layer(input, reset=reset)[0]
+    torch.cuda._sleep(10**8)
+    output = layer(input, reset=reset)[0]
+    reset.fill_(True)
+    assert_same_bits(output, expected)
+
+
 def test_explain_names_the_schedule():
     with _cuda_backend.force_schedule("block"):
         text = fused_rnn.explain(fused_rnn.GRU(4, 32).cuda(), torch.zeros(9, 2, 4, device="cuda"))
