@@ -31,8 +31,8 @@ def set_precision():
 
 
 @pytest.fixture(autouse=True)
-def repeatable(set_precision):
+def repeatable():
     """A fixed seed, and true float32 on a GPU."""
     torch.manual_seed(0)
-    if "cuda" in DEVICES:
-        set_precision(torch.backends.cudnn.rnn, "ieee")
+    # Not the flag for RNNs alone: torch.export raises while it differs from the one for convolutions.
+    torch.backends.cudnn.allow_tf32 = "cuda" not in DEVICES
