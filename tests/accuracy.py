@@ -56,8 +56,9 @@ def pytorch_errors(problem, device, draw):
             results = trial.run("reference")
         # Rounding at random errs by that much more than rounding to nearest
         return {name: distance(results[name], exact[name]) / math.sqrt(2) for name in exact}
-    # cuDNN draws other dropout masks, and has no backward pass in eval mode
-    has_it = problem.torch_has_it and (device == "cpu" or not problem.features & {"dropout", "eval"})
+    # cuDNN draws other dropout masks, has no backward pass in eval mode, and refuses strided states
+    beyond_cudnn = problem.features & {"dropout", "eval", "strided"}
+    has_it = problem.torch_has_it and (device == "cpu" or not beyond_cudnn)
     results = Trial(problem, device).run("torch" if has_it else "reference")
     return {name: distance(results[name], exact[name]) for name in exact}
 
