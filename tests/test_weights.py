@@ -130,8 +130,9 @@ def test_loading_by_assignment(name):
 def test_data_parallel_and_its_replicas(name, device):
     ours, theirs = pair(name, device=device)
     input = example(name, device=device)
-    parallel = nn.DataParallel(ours, dim=input.dim() - 2)
-    assert_same(outcome(parallel, input), outcome(theirs, input))
+    if device == "cuda" or not torch.cuda.is_available():  # DataParallel takes any GPU that it finds
+        parallel = nn.DataParallel(ours, dim=input.dim() - 2)
+        assert_same(outcome(parallel, input), outcome(theirs, input))
 
     replica = ours._replicate_for_data_parallel()  # as torch.nn.parallel.replicate makes one for each GPU
     for key, parameter in ours.named_parameters():
