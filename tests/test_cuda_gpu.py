@@ -20,11 +20,11 @@ def schedule(request):
         yield request.param
 
 
-def training_step(hidden=96, device="cuda"):
+def training_step(hidden=96, steps=40, device="cuda"):
     """The input, and a function that gives the output and every gradient for it."""
     layer = fused_rnn.LSTM(24, hidden, num_layers=2, bidirectional=True).to(device, torch.float16)
-    input = torch.randn(40, 21, 24, device=device, dtype=torch.float16, requires_grad=True)
-    lengths = torch.randint(41, (21,), device=device)
+    input = torch.randn(steps, 21, 24, device=device, dtype=torch.float16, requires_grad=True)
+    lengths = torch.randint(steps + 1, (21,), device=device)
 
     def step():
         output, _ = layer(input, lengths=lengths)
@@ -84,8 +84,9 @@ def test_the_same_bits_beside_a_busy_stream(hidden, schedule):
 
 
 def test_the_current_stream_is_used_and_never_waited_for(schedule):
-    input, step = training_step()
+    input, step = training_step(steps=6)  # a full queue of launches would block the host
     expected, data, side = step(), input.detach().clone(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step()  # this stream's first allocations may wait
         input.detach().zero_()
