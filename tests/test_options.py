@@ -9,8 +9,6 @@ from torch.nn import functional as F
 
 import fused_rnn
 from bench import loops
-from bench.onnx_graph import onnx_model, state_names
-from bench.runtimes import onnxruntime_session
 
 T, B, I, H = 13, 6, 5, 21  # noqa: E741
 torch_cells = pytest.mark.parametrize("cell", ["LSTM", "GRU", "RNN"])
@@ -85,6 +83,11 @@ def test_layer_norm_is_torch_layer_norm(device):
     [("LSTM", {}), ("LSTM", {"peephole": True}), ("GRU", {}), ("GRU", {"reset_after": False}), ("RNN", {})],
 )
 def test_onnx_runtime_agrees(cell, options, lengths, device):
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    from bench.onnx_graph import onnx_model, state_names
+    from bench.runtimes import onnxruntime_session
+
     layer = getattr(fused_rnn, cell)(I, H, 2, bidirectional=True, **options)
     x, state = torch.randn(T, B, I), torch.randn(2 if cell == "LSTM" else 1, 4, B, H)
     by_layer = state.unflatten(1, (2, 2)).transpose(0, 1).flatten(0, 1)  # h0, c0, h1, c1

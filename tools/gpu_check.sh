@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The whole check of the CUDA kernels on a GPU, without a network. It needs nvcc, compute-sanitizer, a CUDA
-# build of torch, pytest, hypothesis, pybind11, ninja and tqdm.
+# build of torch, numpy, pytest, hypothesis, pybind11 and ninja; the benchmark also needs onnx and tqdm.
 #
 #   tools/gpu_check.sh [build] [tests] [sanitizers] [bench]     (default: all four)
 #
@@ -16,7 +16,9 @@ export OMP_NUM_THREADS=1
 schedules=(stepwise tiled block cluster grid)
 pytest=(python -m pytest -q -p no:cacheprovider --tb=short --maxfail=20)
 # Tests that take the `device` fixture, whose ids then say cuda.
-ordinary=(tests --ignore-glob='tests/test_cuda_*' -k cuda)
+ordinary=(tests --ignore-glob='tests/test_cuda_*' --ignore=tests/test_onnx.py -k cuda)
+# The benchmark's own tests need more packages, and one failed import would stop every test.
+python -c 'import matplotlib, onnx, onnxruntime' 2>/dev/null || ordinary+=(--ignore=tests/test_bench.py)
 numerical=(tests/test_{accuracy,options,extreme_values,random_problems}.py -k cuda)
 
 job() { # name, seconds, command
