@@ -118,10 +118,12 @@ class Stream:
 
     def reset(self, rows: Any = None) -> None:
         """Zeroes the state of all rows, or of `rows`: an index, several, or a boolean mask."""
+        if isinstance(rows, Tensor):  # NumPy would read a mask of one row, or of bytes, as row numbers
+            rows = (rows.bool() if rows.dtype == torch.uint8 else rows).tolist()
         numbers = np.arange(self._state[0].shape[1])
         chosen = numbers if rows is None else numbers[list(rows) if isinstance(rows, tuple | set) else rows]
         for part in self._state:
-            part[:, torch.as_tensor(chosen, device="cpu")] = 0
+            part[:, np.ravel(chosen).tolist()] = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_run"}

@@ -141,7 +141,7 @@ def test_state_is_set_and_reset():
     stream.state = h, c.numpy()
     assert_close(stream(frames), layer(frames, (h, c))[0])
     mask = torch.tensor([False, True, False, True])
-    for rows in ([1, 3], (1, -1), mask, mask.numpy(), torch.tensor([3, 1])):
+    for rows in ([1, 3], (1, -1), mask, mask.numpy(), mask.byte(), slice(3, 0, -2), torch.tensor([3, 1])):
         stream.state = h, c
         stream.reset(rows)
         assert_close(stream.state, (h * ~mask[:, None], c * ~mask[:, None]))
@@ -149,6 +149,15 @@ def test_state_is_set_and_reset():
         stream.state = h, c
         stream.reset(rows)
         assert sum(not stream.state[1][:, row].any() for row in range(4)) == zeroed
+
+
+@pytest.mark.parametrize("done", [False, True])
+@pytest.mark.parametrize("form", [torch.tensor, np.array, list])
+def test_a_mask_of_one_row_is_a_mask(done, form):
+    stream = Stream(GRU(7, 20))
+    stream.state = torch.ones(1, 1, 20)
+    stream.reset(form([done]))
+    assert_close(stream.state, torch.full((1, 1, 20), float(not done)))
 
 
 @pytest.mark.parametrize(
