@@ -66,8 +66,9 @@ class FusedModule(nn.Module):
         for suffix in _schema.name_suffixes(flags, layers):
             for stem, shape in shapes.items():
                 if stem not in namesakes:
-                    like = getattr(self, "weight_ih" + suffix)
-                    self.register_parameter(stem + suffix, nn.Parameter(like.new_empty(shape)))
+                    # Neutral values, since a subclass's reset_parameters may know only torch.nn's names.
+                    like, value = getattr(self, "weight_ih" + suffix), float("ln_gain_" in stem)
+                    self.register_parameter(stem + suffix, nn.Parameter(like.new_full(shape, value)))
 
     def _cell(self) -> int:
         """The ops' cell kind."""

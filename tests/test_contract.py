@@ -76,6 +76,16 @@ def test_a_subclass_initialises_every_parameter_once():
     assert seen == [list(layer.state_dict())]
 
 
+@pytest.mark.parametrize("name", ["LSTM", "LSTMCell"])
+def test_parameters_that_a_subclass_does_not_initialise_start_neutral(name):
+    class Skips(getattr(fused_rnn, name)):
+        def reset_parameters(self):
+            pass
+
+    added = list(Skips(3, 5, peephole=True, layer_norm=True).parameters())[4:]
+    assert [parameter.unique().tolist() for parameter in added] == [[0], [1], [1], [1], [0]]
+
+
 @each_class
 def test_a_subclass_may_add_a_layer_norm_of_its_own(name):
     def subclass_of(library):
