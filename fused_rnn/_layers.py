@@ -96,11 +96,12 @@ class FusedLayer(FusedModule, nn.RNNBase):
         self._flat_weight_refs = [None] * len(self._flat_weights)
 
     def _update_flat_weights(self) -> None:
-        self._init_flat_weights()
+        """For a subclass that runs torch's kernels itself, which calls this first."""
+        self._flat_weights = [getattr(self, name, None) for name in self._flat_weights_names]
 
     def __prepare_scriptable__(self) -> nn.Module:
         with torch.no_grad():
-            self._flat_weights = list(self._read_weights())  # type: ignore[arg-type]
+            self._update_flat_weights()
         return super().__prepare_scriptable__()
 
 

@@ -1,6 +1,7 @@
 """Weights are read by name on every call, however they got there."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -83,6 +84,13 @@ def test_a_parametrization_runs_once_a_call_and_deepcopy_follows(name):
     assert_same(ours.float()(input), theirs(input))
     assert doubles.calls == 1
     assert_same(copy.deepcopy(ours)(input), theirs(input))
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_torch_s_own_forward_sees_a_parametrized_weight(name):
+    ours, theirs = (parametrizations.weight_norm(module, "weight_hh_l0") for module in pair(name))
+    input = example(name)
+    assert_same(outcome(ours, input, call=partial(getattr(nn, name).forward, ours)), outcome(theirs, input))
 
 
 def test_whatever_attribute_access_gives_is_used():
