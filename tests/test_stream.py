@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import fused_rnn
 from fused_rnn import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell, Stream, reference
@@ -123,14 +123,23 @@ def test_is_a_snapshot_and_never_overwrites_what_it_returned():
     [
         nn.utils.weight_norm,
         parametrizations.weight_norm,
+        nn.utils.spectral_norm,
+        parametrizations.spectral_norm,
+        lambda layer, name: parametrize.register_parametrization(layer, name, nn.Dropout()),
         lambda layer, name: prune.l1_unstructured(layer, name, 0.5),
     ],
 )
-def test_derived_weights_are_current(wrap):
-    layer, frames = wrap(GRU(7, 20), "weight_hh_l0"), torch.randn(5, 1, 7)
+@pytest.mark.parametrize("kind", [GRU, nn.GRU])
+def test_derived_weights_are_current_and_those_of_eval_mode(wrap, kind):
+    layer, frames = wrap(kind(7, 20), "weight_hh_l0"), torch.randn(5, 1, 7)
     for parameter in layer.parameters():
         parameter.data *= 2
-    assert_close(Stream(layer)(frames), layer(frames)[0])
+    before = copy.deepcopy(layer.state_dict())
+    stream = Stream(layer)
+    assert all(module.training for module in layer.modules())
+    assert isinstance(layer, GRU) == (kind is GRU)
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+    assert_close(stream(frames), layer.eval()(frames)[0])
 
 
 def test_state_is_set_and_reset():
@@ -222,6 +231,7 @@ def test_a_wrong_state_or_row_changes_nothing():
         (lambda: Stream(LSTM(3, 4), precision="int8"), ValueError, "precision"),
         (lambda: Stream(LSTM(3, 4, device="meta")), ValueError, "meta"),
         (lambda: Stream(nn.Linear(3, 4)), TypeError, "Linear"),
+        (lambda: Stream(type("Mine", (nn.GRU,), {})(3, 4)), TypeError, "derive it from fused_rnn's"),
     ],
 )
 def test_refuses_what_it_cannot_stream(make, error, cause):
