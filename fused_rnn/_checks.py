@@ -126,9 +126,10 @@ def _named_weights(call: Call) -> list[tuple[str, Tensor]]:
 
 def _check_dtypes_and_devices(call: Call) -> None:
     input, weights = call.input, _named_weights(call)
-    for name, weight in weights:
-        if not isinstance(weight, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(weight).__name__}")
+    states = [("hx", state) for state in (call.h0, call.c0) if state is not None]
+    for name, operand in weights + states:
+        if not isinstance(operand, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(operand).__name__}")
     dtype = call.weights[0].dtype
     if input.dtype != dtype:
         if call.flags & _schema.SINGLE_STEP:
@@ -163,6 +164,11 @@ def _check_weights(call: Call) -> None:
     # weight_ih sets the sizes of the input and the gates; weight_hh sets only a projection's.
     gates, input_size = call.weights[0].shape
     hidden_size = gates // _schema.GATES[call.cell]
+    if _surely(gates % _schema.GATES[call.cell] != 0):
+        raise RuntimeError(
+            f"{weights[0][0]} has {gates} rows, which do not make up "
+            f"the {_schema.FAMILY[call.cell]}'s {_schema.GATES[call.cell]} gates"
+        )
     output_size = call.output_size() if call.flags & _schema.PROJECTION else hidden_size
     shapes: list[tuple[int, ...]] = []
     for layer in range(call.layers()):
@@ -220,9 +226,11 @@ def _check_sequence(call: Call) -> None:
     batch = input.shape[1]
     _check_states(call, batch)
     if call.reset is not None and _differs(call.reset.shape, (steps, batch)):
+        # Not as shapes: batch_first and unbatched input have changed them since the user's call.
+        shape = call.reset.shape
+        got = f"{shape[0]} steps and {shape[1]} rows" if len(shape) == 2 else "another number of axes"
         raise ValueError(
-            f"reset must have the input's shape less its last axis: {steps} steps and {batch} rows; "
-            f"got {' by '.join(str(size) for size in call.reset.shape)} in that order"
+            f"reset must have the input's shape less its last axis: {steps} steps and {batch} rows; got {got}"
         )
     if call.lengths is not None:
         if _differs(call.lengths.shape, (batch,)):

@@ -52,8 +52,10 @@ def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
 
 
 def _with_input(call: Call, input: Tensor | PackedSequence, batch_first: bool) -> Call:
-    if isinstance(input, PackedSequence):
+    if isinstance(input, PackedSequence) and not call.flags & _schema.SINGLE_STEP:
         return call._replace(input=input.data, batch_sizes=input.batch_sizes)
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input must be a tensor, got {type(input).__name__}")
     if input.dim() == call.input.dim() - 1:
         return call._replace(input=input.unsqueeze(-2))
     is_transposed = batch_first and input.dim() == 3 and not call.flags & _schema.SINGLE_STEP

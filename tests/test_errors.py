@@ -145,6 +145,16 @@ def test_a_misshapen_weight_is_named(weight):
         layer(example("LSTM"))
 
 
+def test_another_cell_s_weights_are_refused():
+    with pytest.raises(RuntimeError, match="15 rows, which do not make up the LSTM's 4 gates"):
+        fused_rnn.functional.lstm(example("LSTM"), build(fused_rnn, "GRU").state_dict())
+
+
+def test_a_numpy_state_is_named():
+    with pytest.raises(TypeError, match="hx must be a tensor, got ndarray"):
+        build(fused_rnn, "GRU")(example("GRU"), zeros(1, 4, 5).numpy())
+
+
 def test_a_missing_weight_is_named():
     layer = build(fused_rnn, "GRU")
     layer.bias_hh_l0 = None
@@ -182,8 +192,8 @@ def test_packed_input(arguments, message):
         ({"lengths": [6, 1]}, "lengths must have shape (4,), got (2,)"),
         ({"lengths": torch.ones(4, 1).long()}, "lengths must have shape (4,)"),
         ({"lengths": torch.ones(4)}, "lengths must be integers"),
-        ({"reset": zeros(4, 6)}, "6 steps and 4 rows; got 4 by 6"),
-        ({"reset": zeros(6)}, "6 steps and 4 rows"),
+        ({"reset": zeros(4, 6)}, "6 steps and 4 rows; got 4 steps and 6 rows"),
+        ({"reset": zeros(6)}, "6 steps and 4 rows; got another number of axes"),
         ({"reset": zeros(6, 4) + 0.5}, "only 0 and 1"),
     ],
 )

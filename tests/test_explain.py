@@ -40,6 +40,8 @@ def test_reports_a_wavefront():
 def test_refuses_what_the_layer_would():
     with pytest.raises(RuntimeError, match="Expected 8, got 9"):
         explain(LSTM(8, 64), torch.randn(5, 2, 9))
+    with pytest.raises(TypeError, match="must be a tensor, got PackedSequence"):
+        explain(LSTMCell(8, 64), pack_sequence([torch.randn(5, 8)]))
 
 
 def test_the_self_check_passes():
