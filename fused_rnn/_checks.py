@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,9 +25,9 @@ def check_rate(name: str, rate: Any) -> float:
 
 
 def check_switch(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} should be of type bool, got: {type(value).__name__}")
-    return value
+    return bool(value)
 
 
 def check_combination(cell: int, flags: int) -> None:

@@ -6,6 +6,7 @@ The fused kernels and the reference both sit behind this, so one seed gives both
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -116,7 +117,7 @@ def _squeeze(result: Tensor, dim: int) -> Tensor:
 
 def _as_lengths(lengths: Lengths, input: Tensor) -> Tensor:
     if not isinstance(lengths, Tensor):
-        lengths = torch.tensor(lengths, device="cpu")
+        lengths = _to_tensor(lengths)
     if (
         lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool
     ) and lengths.numel():
@@ -130,7 +131,7 @@ def _as_lengths(lengths: Lengths, input: Tensor) -> Tensor:
 
 def _as_reset(reset: Tensor, input: Tensor, batch_first: bool) -> Tensor:
     if not isinstance(reset, Tensor):
-        reset = torch.tensor(reset, device="cpu")
+        reset = _to_tensor(reset)
     if reset.dtype != torch.bool:
         given, reset = reset, reset != 0
         if _modes.is_plain(given):
@@ -141,6 +142,11 @@ def _as_reset(reset: Tensor, input: Tensor, batch_first: bool) -> Tensor:
                 raise ValueError(message)
     reset = _on_device_of(input, reset)
     return reset.t() if batch_first and reset.dim() == 2 else reset
+
+
+def _to_tensor(values: Any) -> Tensor:
+    # torch refuses negative strides, as in np.sort(lengths)[::-1].
+    return torch.tensor(values.copy() if isinstance(values, np.ndarray) else values, device="cpu")
 
 
 def _on_device_of(input: Tensor, tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The interface of `functional`, `reference` and the options. Their numbers are tested elsewhere."""
 
+import numpy as np
 import pytest
 import torch
 from namesakes import (
@@ -128,3 +129,11 @@ def test_rates_may_be_changed_later_and_may_be_one():
     layer.zoneout, layer.recurrent_dropout = 0, 1
     blind = {**layer.state_dict(), "weight_hh_l0": torch.zeros(3 * HIDDEN, HIDDEN)}
     assert_same(layer(input, state), fused_rnn.functional.gru(input, blind, state))
+
+
+def test_numpy_switches_and_reversed_arrays():
+    layer, input = fused_rnn.LSTM(3, 5, peephole=np.True_), torch.randn(4, 3, 3)
+    assert layer.peephole is True
+    lengths, reset = np.array([1, 2, 4])[::-1], np.eye(4, 3)[::-1]
+    expected = layer(input, lengths=lengths.tolist(), reset=reset.tolist())
+    torch.testing.assert_close(layer(input, lengths=lengths, reset=reset), expected, rtol=0, atol=0)
