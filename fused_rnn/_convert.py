@@ -31,7 +31,13 @@ def convert(model: _Model) -> _Model:
 
     `model` may itself be such a layer. Subclasses of torch.nn's classes are left alone.
     """
-    for _, module, ours in _matches(model, _OURS):
+    matches = _matches(model, _OURS)
+    for path, module, ours in matches:
+        if taken := [name for name in ours._options if hasattr(module, name)]:
+            raise ValueError(
+                f"cannot convert {path or 'the layer'}: its attribute {taken[0]} has the name of an option"
+            )
+    for _, module, ours in matches:
         _set_class(module, ours)
         module._adopt(**{name: DEFAULTS[name] for name in module._options})
     return model
@@ -55,7 +61,7 @@ def revert(model: _Model) -> _Model:
     return model
 
 
-def _matches(model: nn.Module, counterparts: dict[type, type]) -> list[tuple[str, Any, type]]:
+def _matches(model: nn.Module, counterparts: dict[type, type]) -> list[tuple[str, Any, Any]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     classes = [(path, m, parametrize.type_before_parametrizations(m)) for path, m in model.named_modules()]

@@ -120,6 +120,16 @@ def test_revert_refuses_an_option_and_changes_nothing(name, option, value):
     assert type(model["plain"]) is fused_rnn.GRU
 
 
+@pytest.mark.parametrize(("name", "value"), [("layer_norm", nn.LayerNorm(3)), ("zoneout", 0.3)])
+def test_convert_overwrites_no_attribute(name, value):
+    model = nn.Sequential(nn.GRU(3, 3), nn.LSTM(3, 3))
+    setattr(model[1], name, value)
+    with pytest.raises(ValueError, match=f"cannot convert 1: its attribute {name}"):
+        fused_rnn.convert(model)
+    assert [type(layer) for layer in model] == [nn.GRU, nn.LSTM]
+    assert getattr(model[1], name) is value
+
+
 def test_what_is_not_a_module_is_refused():
     with pytest.raises(TypeError, match=r"expected a torch\.nn\.Module, got list"):
         fused_rnn.convert([nn.GRU(3, 5)])
