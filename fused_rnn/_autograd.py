@@ -9,14 +9,13 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from . import _modes, _native, _schema, reference
-from ._modes import has_function_mode
+from ._modes import count_dispatch_modes, has_function_mode
 from ._schema import Call
 
 forward_op = torch.ops.fused_rnn.forward.default
 backward_op = torch.ops.fused_rnn.backward.default
 _forward_directly = _native._C.forward_directly
 _backward_directly = _native._C.backward_directly
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead  # a tensor that has outlived its torch.func transform
 _is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
@@ -24,7 +23,7 @@ _is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
 def _is_watched() -> bool:
     """The dispatcher costs more than a small step, so only modes and the profiler get it."""
-    return has_function_mode() or _count_dispatch_modes() > 0 or profiler._is_profiler_enabled
+    return has_function_mode() or count_dispatch_modes() > 0 or profiler._is_profiler_enabled
 
 
 def run_kernels(*arguments: Any) -> list[Tensor]:

@@ -136,7 +136,7 @@ def _as_reset(reset: Tensor, input: Tensor, batch_first: bool) -> Tensor:
         given, reset = reset, reset != 0
         if _modes.is_plain(given):
             message = "reset must be bool, or hold only 0 and 1"
-            if not given.is_cpu:
+            if not given.is_cpu or _modes.count_dispatch_modes():  # make_fx refuses to read a value
                 torch._assert_async((given == reset).all(), message)
             elif not torch.equal(given, reset):
                 raise ValueError(message)

@@ -15,6 +15,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _functorch_active = torch._C._are_functorch_transforms_active
 has_function_mode = torch._C._is_torch_function_mode_enabled
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
 is_jit_tracing = torch.jit.is_tracing  # slower, but Dynamo knows it
 any_autocast = torch._C._is_any_autocast_enabled

@@ -15,6 +15,7 @@ from namesakes import (
     taggers,
 )
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fused_rnn
@@ -140,3 +141,9 @@ def test_opcheck(case, device):
     incoming[case == "step"] = torch.randn_like(first)
     needs = [int(operand is not None) for operand in (call.input, call.h0, call.c0, *call.weights)]
     torch.library.opcheck(torch.ops.fused_rnn.backward.default, (*call, saved, *incoming, needs))
+
+
+def test_make_fx_takes_a_reset_of_zeros_and_ones():
+    layer, input = fused_rnn.GRU(3, 5), torch.randn(4, 4, 3)
+    graph = make_fx(lambda input, reset: layer(input, reset=reset))(input, torch.zeros(4, 4))
+    torch.testing.assert_close(graph(input, torch.eye(4)), layer(input, reset=torch.eye(4)))
