@@ -10,11 +10,9 @@ from torch.jit import is_scripting
 
 from . import _checks, _schema
 from ._frontend import run_unbatched_step
-from ._module_base import FusedModule
+from ._module_base import Device, FusedModule
 from ._routing import run_stack
 from ._torchscript import namesake_forward
-
-_Device = torch.device | str | int | None
 
 
 class FusedCell(FusedModule, nn.RNNCellBase):
@@ -52,7 +50,7 @@ class LSTMCell(FusedCell, nn.LSTMCell):
         input_size: int,
         hidden_size: int,
         bias: bool = True,
-        device: _Device = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         peephole: bool = False,
@@ -85,7 +83,7 @@ class GRUCell(FusedCell, nn.GRUCell):
         input_size: int,
         hidden_size: int,
         bias: bool = True,
-        device: _Device = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         reset_after: bool = True,
@@ -114,7 +112,7 @@ class RNNCell(FusedCell, nn.RNNCell):
         hidden_size: int,
         bias: bool = True,
         nonlinearity: str = "tanh",
-        device: _Device = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         self._build(partial(super().__init__, input_size, hidden_size, bias, nonlinearity, device, dtype))

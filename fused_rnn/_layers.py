@@ -9,11 +9,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import _modes, _schema
 from ._frontend import Lengths, State, run_layers
-from ._module_base import FusedModule, check_option
+from ._module_base import Device, FusedModule, check_option
 from ._routing import run_stack
 from ._torchscript import ScriptableWithH, ScriptableWithHAndC
 
-_Device = torch.device | str | int | None
 _SETTINGS = ("dropout", "recurrent_dropout", "zoneout", "recompute", "reset_after")  # may be assigned later
 
 
@@ -130,7 +129,7 @@ class LSTM(FusedLayer, ScriptableWithHAndC, nn.LSTM):  # type: ignore[misc]
         dropout: float = 0.0,
         bidirectional: bool = False,
         proj_size: int = 0,
-        device: _Device = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         peephole: bool = False,
@@ -174,7 +173,7 @@ class GRU(FusedLayer, ScriptableWithH, nn.GRU):  # type: ignore[misc]
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        device: _Device = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         reset_after: bool = True,
@@ -217,7 +216,7 @@ class RNN(FusedLayer, ScriptableWithH, nn.RNN):  # type: ignore[misc]
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        device: _Device = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         recurrent_dropout: float = 0.0,

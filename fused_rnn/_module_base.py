@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.utils._pytree import tree_leaves
 
 from . import _checks, _schema, _torchscript
+
+Device = torch.device | str | int | None
 
 _module_call = nn.Module._wrapped_call_impl  # fx patches __call__ while it traces
 

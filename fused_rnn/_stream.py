@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from . import _schema
+from ._frontend import State
 from ._modes import has_function_mode
 from ._native import _C
 from ._snapshot import describe
 
 Frame = TypeVar("Frame", Tensor, np.ndarray)
-State = Tensor | tuple[Tensor, Tensor]
 _PRECISIONS = ("float32", "bfloat16")
 
 

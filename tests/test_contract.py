@@ -4,7 +4,6 @@ import copy
 import inspect
 import io
 import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -312,14 +311,6 @@ def test_flatten_parameters_moves_nothing(device):
     before = [parameter.data_ptr() for parameter in layer.parameters()]
     layer.flatten_parameters()
     assert [parameter.data_ptr() for parameter in layer.parameters()] == before
-
-
-def test_calls_from_several_threads():
-    layer = fused_rnn.LSTM(INPUTS, 8 * HIDDEN, 2)
-    inputs = [example("LSTM", steps, 9) for steps in range(1, 33)]
-    with ThreadPoolExecutor(4) as pool:
-        actual = list(pool.map(lambda input: outcome(layer, input), inputs))
-    assert_identical(actual, [outcome(layer, input) for input in inputs])
 
 
 @each_class

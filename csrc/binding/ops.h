@@ -3,7 +3,6 @@
 //   static int64_t record_bytes(const Spec&);   saved bytes for each token and direction
 //   explicit Backend(const Tensor& input);      lives for the call, and may select the device
 //   void forward(const Layer&);                 or of a span of all the layers
-
 //   void backward(const Layer&, const LayerGradients&);
 //   void prepare(const Tensor& fresh);          optional: sees each tensor that the op allocates
 #pragma once
