@@ -21,7 +21,7 @@ CHARTED = {
     "stream": "Stream, per frame",
 }
 PEER_NAMES = {"torch": "torch.nn", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
-LONGEST_TABLE = 70  # a longer one is folded
+LONGEST_TABLE = 60  # a longer one is summarised
 
 
 def load_runs(directory: Path) -> list[Results]:
@@ -42,14 +42,15 @@ def render_tables(runs: list[Results]) -> str:
 
 
 def _suite_tables(results: Results) -> list[str]:
-    every_case = tables.case_table(results, results.rows)
+    if results.suite == "integration":
+        return ["The times are in [the page on PyTorch's tools](pytorch.md#timings)."]
     if len(results.rows) <= LONGEST_TABLE:
-        return [every_case]
+        return [tables.case_table(results, results.rows)]
     blocks = [tables.summary_table(results.rows, lambda row: _kind(row.case))]
     if models := [row for row in results.rows if row.case.group == "published"]:
         blocks += ["Published models:", tables.case_table(results, models)]
     blocks += ["The five worst cases:", tables.case_table(results, tables.worst_first(results.rows)[:5])]
-    return [*blocks, f"<details><summary>Every case</summary>\n\n{every_case}\n\n</details>"]
+    return [*blocks, "Every case is in [bench/results](../bench/results)."]
 
 
 def _kind(case: Case) -> str:
