@@ -44,7 +44,7 @@ Spec make_spec(int64_t cell, int64_t flags, DType dtype, int64_t input_size, int
 
 SavedSizes::SavedSizes(const Spec& spec, int64_t flags, int64_t layers, int64_t record_bytes)
     : directions(layers * spec.directions), inner_layers(layers - 1) {
-  const int64_t state = spec.output_size + (traits_of(spec).has_c ? spec.hidden_size : 0);
+  const int64_t state = checkpoint_width(spec, traits_of(spec));
   record = flags & kRecompute ? 0 : record_bytes;
   checkpoint = flags & kRecompute ? state * size_of(real_of(spec.dtype)) : 0;
   output = spec.directions * spec.output_size * size_of(spec.dtype);

@@ -31,6 +31,11 @@ inline CellTraits traits_of(const Spec& spec) {
   return visit_cell(spec, [](auto cell) { return decltype(cell)::traits; });
 }
 
+// The reals in one row of a checkpoint: h, then c.
+inline int64_t checkpoint_width(const Spec& spec, const CellTraits& traits) {
+  return spec.output_size + (traits.has_c ? spec.hidden_size : 0);
+}
+
 struct WeightShape {
   int64_t rows, columns;  // a vector has one row; an absent weight has none
   bool is_matrix = false;

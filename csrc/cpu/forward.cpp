@@ -109,7 +109,7 @@ void ForwardShare::replay(int direction, int64_t first_row, int64_t begin, int64
 }
 
 Block ForwardShare::checkpoint(int64_t step) const {
-  const int64_t width = spec_.output_size + (traits_.has_c ? spec_.hidden_size : 0);
+  const int64_t width = checkpoint_width(spec_, traits_);
   const Block all{static_cast<char*>(direction_->saved), width * size_of(real_), 0, real_};
   return by_rank(all.from_row(step / kCheckpointSteps * sequence_.batch));
 }

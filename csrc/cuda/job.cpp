@@ -91,7 +91,7 @@ Records Job::saved_records(Chunk chunk) const {
 
 // Only the checkpoints that begin a chunk are used.
 View Job::checkpoint(int direction, Chunk chunk, bool is_c) const {
-  const int64_t width = spec.output_size + (traits.has_c ? spec.hidden_size : 0);
+  const int64_t width = checkpoint_width(spec, traits);
   const View all{.data = layer.directions[direction].saved, .dtype = real, .row_stride = width};
   return all.shifted(chunk.first / kCheckpointSteps * batch * width + (is_c ? spec.output_size : 0));
 }
