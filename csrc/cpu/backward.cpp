@@ -71,7 +71,7 @@ void BackwardShare::bind(int direction) {
 }
 
 void BackwardShare::run() {
-  for (const Block& sums : sums_) copy(sums, {}, 1, sums.row_stride / size_of(real_));
+  clear_sums();
   for (int direction = seat_.direction_team; direction < spec_.directions;
        direction += job_.plan.direction_teams) {
     bind(direction);

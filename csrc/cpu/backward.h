@@ -46,6 +46,7 @@ class BackwardShare : private Share {
   void gather_operand(const Chunk& chunk, int64_t first_step, int64_t width, const Rows& mask, Source source);
   void add_matrix_gradient(Weight which, int64_t first_row, int64_t rows, const Block& adjoints);
   void add_vector_gradients();
+  void clear_sums() const;
 
   const LayerGradients& gradients_;
   const Targets* const team_targets_;

@@ -130,6 +130,10 @@ void BackwardShare::add_vector_gradients() {
     lanes_.combine(gradient.from_unit(units_.begin), sums.gates_as_rows(), {}, !first_chunk_, gates,
                    units_.size);
   }
+  clear_sums();
+}
+
+void BackwardShare::clear_sums() const {
   for (const Block& sums : sums_) copy(sums, {}, 1, sums.row_stride / size_of(real_));
 }
 

@@ -102,8 +102,8 @@ class Planner {
     const double arithmetic = tokens * depth * columns / (2 * kernels_.lanes * kernels_.per_word);
     const double reading = reread_cycles(bytes, threads);
     const auto overlapped = [](double a, double b) { return std::max(a, b) + 0.1 * std::min(a, b); };
-    const bool once = uses == 1 && !workload_.prepared_layers && bytes > 2 * l2_bytes();
-    const double copying = workload_.prepared_layers ? 0 : bytes / 24 + (once ? 0 : 0.5 * reading);
+    const bool once = uses == 1 && !workload_.packed_once && bytes > 2 * l2_bytes();
+    const double copying = workload_.packed_once ? 0 : bytes / 24 + (once ? 0 : 0.5 * reading);
     const double packed = overlapped(arithmetic, uses * reading) + copying;
     // In place, each result costs a sum across lanes, and the reads are several streams in place of one.
     const double lying = overlapped(1.12 * arithmetic + 0.9 * tokens * columns, 1.3 * uses * reading);

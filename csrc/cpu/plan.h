@@ -13,7 +13,7 @@ struct Workload {
   Spec spec;
   int64_t steps, batch, tokens;  // real tokens, without padding
   bool training = false;
-  int64_t prepared_layers = 0;  // in a Stream, which packs once and starts its threads once for all of them
+  bool packed_once = false;     // the packed weights outlive the call, as in a Stream
   bool narrow_weights = false;  // bfloat16 weights, which packing would widen
 };
 

@@ -10,7 +10,7 @@ PreparedStack::Preparation::Preparation(const std::vector<Layer>& layers, Thread
         .steps = layer.sequence.steps,
         .batch = layer.sequence.batch,
         .tokens = layer.sequence.tokens,
-        .prepared_layers = int64_t(layers.size()),
+        .packed_once = true,
         .narrow_weights = layer.directions[0].weights[kWeightIh].dtype != layer.spec.dtype};
     const Job& job = jobs.emplace_back(layer, order, make_plan(workload, offer));
     shares.push_back(make_shares<ForwardShare>(job, arena));
