@@ -50,8 +50,10 @@ py::object Stream::call(py::handle given) {
   }
   const int64_t steps = dim == 3 ? input.sizes[0] : 1;
   const Shape shape = dim == 3 ? Shape{steps, batch_, spec_.output_size} : Shape{batch_, spec_.output_size};
-  Array output;
-  py::object result = (is_tensor ? new_tensor : new_ndarray)(shape, input.element, output);
+  const auto allocate = is_tensor ? new_tensor : new_ndarray;
+  Array output, spare;
+  py::object result = allocate(shape, input.element, output), between_layers;
+  if (steps > 1 && frames_.layers.size() > 1) between_layers = allocate(shape, input.element, spare);
 
   if (running_) fail("this Stream is running in another thread; give each thread its own");
   running_ = true;
@@ -59,7 +61,8 @@ py::object Stream::call(py::handle given) {
   const int threads = pool_size();
   {
     const ReleaseGilIfLong release(spec_, frames_.layers.size(), steps * batch_);
-    steps == 1 ? run_frame(input, output.data, threads) : run_chunk(input, output.data, threads);
+    steps == 1 ? run_frame(input, output.data, threads)
+               : run_chunk(input, buffers_for(output.data, spare.data), threads);
   }
   return result;
 }
@@ -70,14 +73,10 @@ void Stream::run_frame(const Array& frame, void* output, int threads) {
   frames_.run(threads);
 }
 
-void Stream::run_chunk(const Array& chunk, void* output, int threads) const {
+void Stream::run_chunk(const Array& chunk, const Buffers& buffers, int threads) const {
   Arguments arguments = arguments_;
   arguments.input = chunk;
-  const Stack stack(arguments);
-  cpu::Arena arena;
-  void* spare = stack.layers() > 1 ? arena.allocate(stack.tokens() * spec_.output_size * size_of(spec_.dtype))
-                                   : nullptr;
-  cpu::forward(stack.forward_layers(buffers_for(output, spare), 0), threads);
+  cpu::forward(Stack(arguments).forward_layers(buffers, 0), threads);
 }
 
 }  // namespace fused_rnn::binding

@@ -19,7 +19,7 @@ class Stream {
  private:
   Buffers buffers_for(void* output, void* spare) const;
   void run_frame(const Array& frame, void* output, int threads);
-  void run_chunk(const Array& chunk, void* output, int threads) const;
+  void run_chunk(const Array& chunk, const Buffers& buffers, int threads) const;
 
   const py::tuple tensors_;
   std::vector<Array> weights_;
