@@ -16,9 +16,8 @@ struct ExpConstants<float> {
   static constexpr int mantissa_bits = 23, exponent_bias = 127;
   static constexpr float to_zero = -88, to_infinity = 89;  // where 2^n below becomes 0 and infinity
   static constexpr float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
-  // (expm1(r) - r) / r^2, highest power first: a minimax fit to expm1's relative error.
-  static constexpr float series[] = {1.388250993e-3f, 8.366580345e-3f, 4.166720178e-2f, 1.666654318e-1f,
-                                     0.5f};
+  // (tanh(r) - r) / r^3 in powers of r^2, highest first: a minimax fit to tanh's relative error.
+  static constexpr float series[] = {0.131102224f, -0.333312646f};
 };
 
 template <>
@@ -27,50 +26,59 @@ struct ExpConstants<double> {
   static constexpr int mantissa_bits = 52, exponent_bias = 1023;
   static constexpr double to_zero = -709, to_infinity = 710;
   static constexpr double ln2_high = 0x1.62e42feep-1, ln2_low = 0x1.a39ef35793c76p-33;
-  static constexpr double series[] = {1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800,
-                                      1. / 362880,     1. / 40320,     1. / 5040,     1. / 720,
-                                      1. / 120,        1. / 24,        1. / 6,        1. / 2};
+  static constexpr double series[] = {6404582. / 10854718875, -929569. / 638512875, 21844. / 6081075,
+                                      -1382. / 155925,        62. / 2835,           -17. / 315,
+                                      2. / 15,                -1. / 3};
 };
 
+// Both rest on exp(2y) = 2^n (1 + t) / (1 - t), where t = tanh(y - n ln(2) / 2). The series for t is half as
+// long as the one for exp, and its fraction joins the division that is needed anyway.
 template <class Real>
 struct VectorActivation {
   using V = Vec<Real>;
   using Constants = ExpConstants<Real>;
 
   static FUSED_INLINE V sigmoid(V x) {
-    const Exponential e(-clamp(x, -Constants::to_infinity, -Constants::to_zero));
-    return 1 / (e.power * (e.r * e.slope + 1) + 1);
+    const Reduced<-1> e(clamp(x, -Constants::to_infinity, -Constants::to_zero));
+    const V slope = e.series * e.square + e.scale;  // t = slope * rest
+    const V below = 1 - slope * e.rest;
+    return below / (e.power * (1 + slope * e.rest) + below);
   }
 
-  // By way of expm1, which keeps small values' relative accuracy.
+  // For small x, n is 0 and this is t itself, which keeps its relative accuracy.
   static FUSED_INLINE V tanh(V x) {
-    const Exponential e(clamp(x + x, -40, 40));
-    const V expm1 = e.power * e.r * e.slope + (e.power - 1);
-    return expm1 / (expm1 + 2);
+    const Reduced<2> e(clamp(x, -20, 20));
+    const V t = e.series * (e.square * e.rest) + e.rest, less = e.power - 1, more = e.power + 1;
+    return (more * t + less) / (less * t + more);
   }
 
  private:
-  // exp(x) = power * (1 + r * slope), where power = 2^n and |r| <= ln(2) / 2.
-  struct Exponential {
-    V power, r, slope;
+  // For exp(Factor * x): power = 2^n, and t = scale * rest + series * rest^3.
+  template <int Factor>
+  struct Reduced {
+    static constexpr Real scale = Factor / Real(2);
+    static constexpr int terms = sizeof Constants::series / sizeof(Real);
+    V power, rest, square, series;
 
-    FUSED_INLINE explicit Exponential(V x) {
+    FUSED_INLINE explicit Reduced(V x) {
       using Bits = Vec<Real, typename Constants::Bits>;
       // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
       constexpr Real rounder = Real(3ull << (Constants::mantissa_bits - 1)) + Constants::exponent_bias;
-      const V rounded = x * Real(1.4426950408889634) + rounder, n = rounded - rounder;
+      constexpr Real high = Constants::ln2_high / Factor, low = Constants::ln2_low / Factor;
+      const V rounded = x * Real(Factor * 1.4426950408889634) + rounder, n = rounded - rounder;
       power = V(Bits(rounded) << Constants::mantissa_bits);
-      if constexpr (kFusedMultiplyAdd && kSame<Real, float>) {
-        r = x - n * (Constants::ln2_high + Constants::ln2_low);
-      } else {
-        r = x - n * Constants::ln2_high - n * Constants::ln2_low;
-      }
-      slope = splat(Constants::series[0]);
+      rest = kFusedMultiplyAdd && kSame<Real, float> ? x - n * (high + low) : x - n * high - n * low;
+      square = rest * rest;
+      series = splat(coefficient(0));
       FUSED_UNROLL
-      for (unsigned i = 1; i < sizeof Constants::series / sizeof(Real); ++i) {
-        slope = slope * r + Constants::series[i];
-      }
-      slope = slope * r + 1;
+      for (int i = 1; i < terms; ++i) series = series * square + coefficient(i);
+    }
+
+    // The scale is a power of two, so moving it from `rest` into the series is exact.
+    static FUSED_INLINE constexpr Real coefficient(int i) {
+      Real value = Constants::series[i] * scale;
+      for (; i < terms; ++i) value *= scale * scale;
+      return value;
     }
   };
 
