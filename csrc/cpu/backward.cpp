@@ -10,8 +10,8 @@ BackwardShare::BackwardShare(const Job& job, Arena& arena, int thread, const Bac
       replay_steps_(std::max(job.plan.chunk_steps, kCheckpointSteps)) {
   const int64_t hidden = spec_.hidden_size, units = units_.size, outputs = outputs_.size;
   const auto weights = [&](int64_t depth, int64_t columns) {
-    return Matrix(arena, products_, Matrix::Layout::across_depth, {depth, columns}, spec_.dtype,
-                  job.plan.pack_recurrent);
+    return Matrix(arena, products_, Matrix::Layout::across_depth, {depth, columns, 1, job.plan.block_rows},
+                  spec_.dtype, job.plan.pack_recurrent);
   };
   const auto shared_chunk = [&](Block BackwardShare::* buffer, int64_t gates, int64_t width) {
     this->*buffer =

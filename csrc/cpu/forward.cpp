@@ -5,16 +5,20 @@ namespace fused_rnn::cpu {
 ForwardShare::ForwardShare(const Job& job, Arena& arena, int thread, const ForwardShare* leader)
     : Share(job, arena, thread, leader) {
   const int64_t hidden = spec_.hidden_size, units = units_.size;
-  const auto weights = [&](int64_t depth, int64_t gates, int64_t columns, Packing packing) {
-    const Matrix::Shape shape{depth, gates * columns, slices_ == 1 ? 1 : gates};  // whole gates are adjacent
+  const auto weights = [&](int64_t depth, int64_t gates, int64_t columns, Packing packing, int64_t rows = 0) {
+    const Matrix::Shape shape{depth, gates * columns, slices_ == 1 ? 1 : gates,
+                              rows ? rows : job.plan.block_rows};  // whole gates are adjacent
     return Matrix(arena, products_, Matrix::Layout::along_depth, shape, spec_.dtype, packing);
   };
   const Packing packed = job.plan.pack_recurrent;
-  input_weights_ = weights(spec_.input_size, traits_.gates, units, job.plan.pack_input);
+  input_weights_ =
+      weights(spec_.input_size, traits_.gates, units, job.plan.pack_input, capacity(job.plan.chunk_steps));
   recurrent_weights_ = weights(spec_.output_size, traits_.first_gates, units, packed);
 
   const int64_t tokens = capacity(job.plan.chunk_steps);
-  if (spec_.dtype == operand_ && layer_.input.unit_stride == 1 &&
+  // Dot products read x in whole vectors, again and again, and those should not straddle cache lines.
+  const bool straddles = job.plan.pack_input == Packing::none && spec_.input_size % products_.lanes != 0;
+  if (spec_.dtype == operand_ && layer_.input.unit_stride == 1 && !straddles &&
       spec_.input_size % products_.per_word == 0) {
     x_rows_ = arena.allocate<const char*>(tokens);
   } else {
@@ -26,7 +30,8 @@ ForwardShare::ForwardShare(const Job& job, Arena& arena, int thread, const Forwa
   if (traits_.has_c) c_ = real_rows(arena, 1, units);
   fresh_h_ = layer_.zoneout > 0 ? real_rows(arena, 1, outputs_.size) : h_;
   fresh_c_ = layer_.zoneout > 0 && c_ ? real_rows(arena, 1, units) : c_;
-  stage_.e = e_, stage_.h = h_, stage_.c = c_, stage_.next_h = fresh_h_, stage_.next_c = fresh_c_;
+  stage_.a = a_, stage_.e = e_, stage_.h = h_, stage_.c = c_, stage_.next_h = fresh_h_,
+  stage_.next_c = fresh_c_;
   h_exchange_ = make_exchange(arena, spec_.output_size, leader ? &leader->h_exchange_ : nullptr);
 
   if (traits_.link != Link::none) {
@@ -120,24 +125,24 @@ void ForwardShare::copy_state(const Block& checkpoint, bool restore) const {
   if (c_) copy(restore ? c_ : c, restore ? c : c_, rows_, units_.size);
 }
 
-void ForwardShare::run_steps(int64_t begin, int64_t end, Block replayed) {
+void ForwardShare::run_steps(int64_t begin, int64_t end, const Block& replayed) {
   h_mask_ = rows_of(direction_->dropout_mask, outputs_.begin);
   input_ = timeline_of(layer_.input, 0);
   output_ = timeline_of(direction_->output, outputs_.begin);
   const Timeline h_states = timeline_of(direction_->h_states, outputs_.begin);
   const Timeline c_states = timeline_of(direction_->c_states, units_.begin);
   const bool saves_checkpoints = layer_.saving == Saving::checkpoints && !replayed;
-  for (int64_t step = begin; step < end;) {
+  for (int64_t step = begin, done = 0; step < end;) {
     const int64_t chunk_end = hoist_chunk(step, end);
-    for (Block a = a_; step < chunk_end; ++step) {
+    for (int64_t token = 0; step < chunk_end; ++step) {
       const int64_t t = time(step), rows = alive(t);
       if (saves_checkpoints && step % kCheckpointSteps == 0) copy_state(checkpoint(step), false);
-      if (rows > 0) advance(step, rows, a, layer_.saving == Saving::records ? saved_records(t) : replayed);
+      const Block records = layer_.saving == Saving::records ? saved_records(t) : replayed.from_row(done);
+      if (rows > 0) advance(step, rows, a_.from_row(token), records);
       if (output_) write_step(output_.at(t), h_, rows, outputs_.size);
       if (h_states) write_step(h_states.at(t), h_, rows, outputs_.size);
       if (c_states) write_step(c_states.at(t), c_, rows, units_.size);
-      a = a.from_row(rows);
-      replayed = replayed.from_row(rows);
+      token += rows, done += rows;
     }
   }
 }
@@ -210,7 +215,7 @@ void ForwardShare::advance(int64_t step, int64_t rows, const Block& a, const Blo
     for (const Norm& norm : norms) lanes_.normalize(norm);
   }
 
-  stage_.a = a;
+  stage_.a.data = a.data;
   if (records) {
     stage_.kept = field(records, record.kept);
     if (traits_.link == Link::product) stage_.link = field(records, record.link);

@@ -32,7 +32,7 @@ class ForwardShare : private Share {
   Block checkpoint(int64_t step) const;
   void copy_state(const Block& checkpoint, bool restore) const;
   void run_block(int64_t begin, int64_t end);
-  void run_steps(int64_t begin, int64_t end, Block replayed);
+  void run_steps(int64_t begin, int64_t end, const Block& replayed);
   int64_t hoist_chunk(int64_t begin, int64_t limit);
   const Lookahead* look_ahead(int64_t step, int64_t rows);
   void advance(int64_t step, int64_t rows, const Block& a, const Block& records);

@@ -23,7 +23,7 @@ struct Block {
   // The gates of the first row, seen as rows.
   FUSED_INLINE Block gates_as_rows() const { return {data, gate_stride, 0, dtype}; }
 
- private:
+  // Field by field: copying a struct whose pointer has just been changed stalls until that store is done.
   FUSED_INLINE Block moved(int64_t bytes) const {
     return {data ? data + bytes : nullptr, row_stride, gate_stride, dtype};
   }
@@ -71,6 +71,7 @@ struct Lookahead {
 struct Product {
   Block c, a;
   int64_t rows, columns, depth;
+
   const char* bias = nullptr;
   bool accumulate = false;
   bool a_transposed = false;            // a's rows run along the depth
@@ -85,6 +86,7 @@ struct Product {
 struct MatrixKernels {
   DType operand;
   int64_t lanes, tile_rows, panel_vectors, per_word;
+  int (*widest_tile)(int64_t rows);  // the vectors that a panel may have if no product has more rows
 
   void (*multiply)(const Product&, const Panels& b);
   // b's transpose as it lies, in any storage type: `gates` runs of columns / gates rows.

@@ -13,8 +13,9 @@ constexpr int64_t kDistantBytes = 3 << 20;
 int64_t word_bytes(const MatrixKernels& kernels) { return size_of(kernels.operand) * kernels.per_word; }
 
 // A last panel of one vector is bound by loads, so small matrices that would have one use narrower panels.
-int64_t panel_vectors(const MatrixKernels& kernels, int64_t columns) {
-  const int64_t vectors = ceil_div(columns, kernels.lanes);
+int64_t panel_vectors(const MatrixKernels& kernels, int64_t columns, int64_t rows) {
+  const int64_t vectors = ceil_div(columns, kernels.lanes), widest = kernels.widest_tile(rows);
+  if (widest > kernels.panel_vectors) return ceil_div(vectors, ceil_div(vectors, widest));
   return vectors <= 2 * kernels.tile_rows && vectors % kernels.panel_vectors == 1 && vectors % 2 == 0
              ? 2
              : kernels.panel_vectors;
@@ -41,7 +42,9 @@ void Matrix::bind(const Block& source, Shape shape) {
 }
 
 Panels Matrix::packed_panels(int64_t columns) const {
-  const int64_t word = word_bytes(*kernels_), vectors = panel_vectors(*kernels_, columns);
+  const int64_t word = word_bytes(*kernels_),
+                vectors = panel_vectors(*kernels_, columns,
+                                        packing_ == Packing::whole ? shape_.most_rows : kernels_->tile_rows);
   const int64_t width = vectors * kernels_->lanes, tail = columns % width;
   const int64_t column_bytes = ceil_div(shape_.depth, kernels_->per_word) * word;
   return {.data = storage_,
@@ -59,7 +62,7 @@ Panels Matrix::packed_panels(int64_t columns) const {
 
 void Matrix::prepare() {
   const MatrixKernels& kernels = *kernels_;
-  const auto [depth, columns, gates] = shape_;
+  const auto [depth, columns, gates, most_rows] = shape_;
   panels_ = packed_panels(columns);
   prepared_ = true;
   const int64_t width = panels_.vectors * kernels.lanes, tail = panels_.tail_columns;
@@ -101,7 +104,7 @@ void Matrix::multiply_by_panel(const Product& product) {
   }
 }
 
-void Matrix::multiply(Product product) {
+void Matrix::multiply(Product&& product) {
   product.columns = shape_.columns, product.depth = shape_.depth;
   if (product.columns == 0) return;
   if (packing_ == Packing::by_panel) return multiply_by_panel(product);

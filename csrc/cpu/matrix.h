@@ -21,6 +21,7 @@ class Matrix {
   };
   struct Shape {
     int64_t depth, columns, gates = 1;
+    int64_t most_rows = 1 << 30;  // of the left operand
   };
 
   Matrix() = default;
@@ -31,7 +32,7 @@ class Matrix {
   void bind(const Block& source, Shape shape);
 
   // Fills in the product's columns and depth.
-  void multiply(Product product);
+  void multiply(Product&& product);
 
  private:
   void prepare();

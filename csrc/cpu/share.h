@@ -40,9 +40,8 @@ struct Timeline {
 
   explicit operator bool() const { return bool(first); }
   Rows at(int64_t t) const {
-    Rows rows = first;
-    if (first) rows.block.data += (packing ? packing->tokens_before(t) : t) * stride;
-    return rows;
+    return {first.block.moved((packing ? packing->tokens_before(t) : t) * stride), first.index,
+            first.unit_stride};
   }
 };
 

@@ -26,9 +26,14 @@ struct ExpConstants<double> {
   static constexpr int mantissa_bits = 52, exponent_bias = 1023;
   static constexpr double to_zero = -709, to_infinity = 710;
   static constexpr double ln2_high = 0x1.62e42feep-1, ln2_low = 0x1.a39ef35793c76p-33;
-  static constexpr double series[] = {6404582. / 10854718875, -929569. / 638512875, 21844. / 6081075,
-                                      -1382. / 155925,        62. / 2835,           -17. / 315,
-                                      2. / 15,                -1. / 3};
+  static constexpr double series[] = {6404582. / 10854718875,
+                                      -929569. / 638512875,
+                                      21844. / 6081075,
+                                      -1382. / 155925,
+                                      62. / 2835,
+                                      -17. / 315,
+                                      2. / 15,
+                                      -1. / 3};
 };
 
 // Both rest on exp(2y) = 2^n (1 + t) / (1 - t), where t = tanh(y - n ln(2) / 2). The series for t is half as

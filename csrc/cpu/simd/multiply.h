@@ -24,7 +24,7 @@ void multiply_tile(const Tile& tile) {
   using Real = typename Operands::Real;
   using V = Vec<Real>;
   // A small tile has too few sums to hide the multiply-add's latency, so it splits the depth as well.
-  constexpr int chains = Rows * Vectors < 3 ? 4 : Rows * Vectors < 6 ? 2 : 1;
+  constexpr int chains = Rows * Vectors < 3 ? 4 : Rows * Vectors < (kRegisters > 16 ? 8 : 6) ? 2 : 1;
   V sums[chains][Rows][Vectors] = {};
 
   const char *a[Rows], *b = tile.b;
@@ -37,10 +37,14 @@ void multiply_tile(const Tile& tile) {
   const auto add_word = [&](V(&sum)[Rows][Vectors]) FUSED_LAMBDA {
     V right[Vectors];
     FUSED_UNROLL
-    for (int v = 0; v < Vectors; ++v) right[v] = read<V>(b + v * kVectorBytes);
+    for (int v = 0; v < Vectors; ++v) {
+      right[v] = read<V>(b + v * kVectorBytes);
+      if constexpr (Rows > 1) right[v] = in_register(right[v]);
+    }
     FUSED_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const V left = splat(read<Real>(a[r] + along));
+      V left = splat(read<Real>(a[r] + along));
+      if constexpr (Vectors > 1) left = in_register(left);
       FUSED_UNROLL
       for (int v = 0; v < Vectors; ++v) sum[r][v] = Operands::multiply_add(sum[r][v], left, right[v]);
     }
@@ -80,16 +84,20 @@ void multiply_tile(const Tile& tile) {
 
 template <class Operands>
 struct TileTable {
-  void (*kernels[2][kTileRows][kPanelVectors])(const Tile&) = {};
+  void (*kernels[2][kTileRows][widest_tile(1)])(const Tile&) = {};
 
-  constexpr TileTable() { fill<0>(); }
+  constexpr TileTable() { fill<1, 1>(); }
 
-  template <int Entry>
+  template <int Rows, int Vectors>
   constexpr void fill() {
-    constexpr int r = Entry / kPanelVectors, v = Entry % kPanelVectors;
-    kernels[0][r][v] = multiply_tile<Operands, r + 1, v + 1, false>;
-    kernels[1][r][v] = multiply_tile<Operands, r + 1, v + 1, true>;
-    if constexpr (Entry + 1 < kTileRows * kPanelVectors) fill<Entry + 1>();
+    kernels[0][Rows - 1][Vectors - 1] = multiply_tile<Operands, Rows, Vectors, false>;
+    if constexpr (Vectors <= kPanelVectors)
+      kernels[1][Rows - 1][Vectors - 1] = multiply_tile<Operands, Rows, Vectors, true>;
+    if constexpr (Vectors < widest_tile(Rows)) {
+      fill<Rows, Vectors + 1>();
+    } else if constexpr (Rows < kTileRows) {
+      fill<Rows + 1, 1>();
+    }
   }
 };
 

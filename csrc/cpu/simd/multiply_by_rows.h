@@ -30,12 +30,14 @@ FUSED_INLINE void dot_tile(const Product& product, int64_t row, int64_t column, 
     V left[Rows];
     FUSED_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      left[r] = Operands::template along_depth<typename Operands::Operand>(left_rows[r], k, part);
+      left[r] =
+          in_register(Operands::template along_depth<typename Operands::Operand>(left_rows[r], k, part));
     }
     FUSED_UNROLL
     for (int n = 0; n < Columns; ++n) {
       __builtin_prefetch(right_rows[n] + ahead + k * sizeof(Storage));
-      const V right = Operands::template along_depth<Storage>(right_rows[n], k, part);
+      V right = Operands::template along_depth<Storage>(right_rows[n], k, part);
+      if constexpr (Rows > 1) right = in_register(right);
       FUSED_UNROLL
       for (int r = 0; r < Rows; ++r) sums[r][n] = Operands::multiply_add(sums[r][n], left[r], right);
     }

@@ -10,6 +10,11 @@ constexpr int kPanelVectors = 3;
 // What fits beside a row of the panel and one broadcast, up to the rows that address registers allow.
 constexpr int kTileRows = lesser(8, (kRegisters - kPanelVectors - 1) / kPanelVectors);
 
+// Fewer rows leave registers for more columns, and need their sums to hide the latency.
+constexpr int widest_tile(int64_t rows) {
+  return rows >= kTileRows ? kPanelVectors : lesser(4, (kRegisters - 1) / (rows + 1));
+}
+
 template <class R>
 struct RealOperands {
   using Real = R;

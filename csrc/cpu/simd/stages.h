@@ -63,7 +63,7 @@ struct CellStages {
     return u;
   }
 
-  static void first(const Stage& given, int64_t rows, int64_t units) {
+  FUSED_INTERLEAVE static void first(const Stage& given, int64_t rows, int64_t units) {
     const Stage stage = given;
     for_places<Real>(rows, units, [&](auto at) FUSED_LAMBDA {
       Lanes u = entering(at, stage, 0);
@@ -98,7 +98,8 @@ struct CellStages {
     });
   }
 
-  static void first_backward(const Stage& given, const Stage& given_adjoint, int64_t rows, int64_t units) {
+  FUSED_INTERLEAVE static void first_backward(const Stage& given, const Stage& given_adjoint, int64_t rows,
+                                              int64_t units) {
     const Stage stage = given, adjoint = given_adjoint;
     for_places<Real>(rows, units, [&](auto at) FUSED_LAMBDA {
       Lanes d{};

@@ -21,6 +21,7 @@ constexpr MatrixKernels kMatrixKernels{
     .tile_rows = kTileRows,
     .panel_vectors = kPanelVectors,
     .per_word = Operands::per_word,
+    .widest_tile = widest_tile,
     .multiply = multiply<Operands>,
     .multiply_by_rows = multiply_by_rows<Operands>,
     .pack = pack<Operands>,

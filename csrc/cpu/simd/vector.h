@@ -16,6 +16,12 @@
 #else
 #define FUSED_UNROLL _Pragma("GCC unroll 32")
 #endif
+// For long chains of dependent steps, which GCC would emit one after the other.
+#ifdef __clang__
+#define FUSED_INTERLEAVE
+#else
+#define FUSED_INTERLEAVE __attribute__((optimize("schedule-insns", "sched-pressure")))
+#endif
 
 namespace fused_rnn::cpu {
 namespace {
@@ -68,6 +74,15 @@ FUSED_INLINE T read(const char* from) {
 template <class T>
 FUSED_INLINE void write(char* to, T value) {
   memcpy(to, &value, sizeof value);
+}
+
+// For a loaded value with several uses. GCC would load it again for each of up to three multiply-adds.
+template <class V>
+FUSED_INLINE V in_register(V value) {
+#ifdef __AVX2__
+  asm("" : "+v"(value));
+#endif
+  return value;
 }
 
 template <class Real, class T>
