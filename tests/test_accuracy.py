@@ -5,6 +5,8 @@ import torch
 from accuracy import assert_accurate, assert_same_bits, distance
 from problems import CELLS, DTYPES, FEATURES, Problem, Trial, dtype_name, each_cell_with
 
+import fused_rnn
+
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 SINGLE_FEATURES = each_cell_with(["", *FEATURES])
 # (T, B, I, H), on and around the edges of vectors, row tiles and chunks of time
@@ -89,3 +91,18 @@ def test_the_same_call_gives_the_same_bits(problem, dtype, device):
     first = trial.run()
     for _ in range(4):
         assert_same_bits(trial.run(), first)
+
+
+@pytest.mark.parametrize("gradient", [0.1, torch.inf])
+@pytest.mark.parametrize("frozen", [None, "bias_ih_l0", "bias_hh_l0"])
+def test_a_bias_gradient_keeps_its_accuracy_over_many_chunks(gradient, frozen):
+    """With zero weights, each token adds the output's gradient to each bias's."""
+    layer = fused_rnn.RNN(1, 3)
+    for name, parameter in layer.named_parameters():
+        parameter.requires_grad_(name != frozen).data.zero_()
+    incoming = torch.full((20_000, 4, 3), 0.1)
+    incoming[0] = gradient
+    layer(torch.zeros(20_000, 4, 1))[0].backward(incoming)
+    for name in {"bias_ih_l0", "bias_hh_l0"} - {frozen}:
+        exact = incoming.double().sum((0, 1))
+        torch.testing.assert_close(getattr(layer, name).grad.double(), exact, rtol=4e-7, atol=0)

@@ -62,6 +62,7 @@ void BackwardShare::bind(int direction) {
   given_ = &gradients_.directions[direction];
   targets_ = &team_targets_[direction];
   first_chunk_ = true;
+  clear_sums();
   stage_.peephole = vectors_[kPeephole];
   const Block recurrent = weight(kWeightHh).from_unit(outputs_.begin);
   recurrent_weights_.bind(recurrent);
@@ -71,7 +72,6 @@ void BackwardShare::bind(int direction) {
 }
 
 void BackwardShare::run() {
-  clear_sums();
   for (int direction = seat_.direction_team; direction < spec_.directions;
        direction += job_.plan.direction_teams) {
     bind(direction);

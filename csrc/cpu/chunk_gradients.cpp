@@ -122,15 +122,19 @@ void BackwardShare::add_matrix_gradient(Weight which, int64_t first_row, int64_t
 
 void BackwardShare::add_vector_gradients() {
   const int64_t hidden = spec_.hidden_size;
+  const auto gradient = [&](int which) {
+    return Block{static_cast<char*>(targets_->weights[which]), hidden * size_of(real_), 0, real_}.from_unit(
+        units_.begin);
+  };
   for (int which = 0; which < kWeightCount; ++which) {
-    const Block& sums = sums_[which == kBiasHh && !traits_.separate_e ? kBiasIh : which];
-    if (!sums || !targets_->weights[which]) continue;
-    const Block gradient{static_cast<char*>(targets_->weights[which]), hidden * size_of(real_), 0, real_};
+    // Where d.e is d.a, one sum serves both biases.
+    const Block twin = which == kBiasIh && !traits_.separate_e ? gradient(kBiasHh) : Block{};
+    const Block total = targets_->weights[which] ? gradient(which) : twin;
+    if (!sums_[which] || !total) continue;
     const int64_t gates = weight_shape(spec_, traits_, which).columns / hidden;
-    lanes_.combine(gradient.from_unit(units_.begin), sums.gates_as_rows(), {}, !first_chunk_, gates,
-                   units_.size);
+    lanes_.drain(total, sums_[which].gates_as_rows(), first_chunk_, gates, units_.size);
+    copy(twin, total, gates, units_.size);
   }
-  clear_sums();
 }
 
 void BackwardShare::clear_sums() const {

@@ -141,6 +141,8 @@ struct LaneKernels {
   void (*copy)(const Rows& to, const Rows& from, int64_t rows, int64_t units);
   void (*combine)(const Rows& to, const Rows& from, const Rows& factor, bool add, int64_t rows,
                   int64_t units);
+  // Moves `sums` into `total`, both reals. What rounding loses stays in `sums`, so it counts next time.
+  void (*drain)(const Block& total, const Block& sums, bool total_is_new, int64_t rows, int64_t units);
   StageKernels (*stages)(const Spec&);
   void (*measure)(const Norm&), (*normalize)(const Norm&);
   void (*measure_backward)(const Norm&), (*normalize_backward)(const Norm&);

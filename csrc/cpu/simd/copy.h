@@ -50,6 +50,20 @@ void combine(const Rows& to, const Rows& from, const Rows& factor, bool add, int
   });
 }
 
+template <class Real>
+void drain(const Block& total, const Block& sums, bool total_is_new, int64_t rows, int64_t units) {
+  using V = Vec<Real>;
+  for (int64_t row = 0; row < rows; ++row) {
+    for_vectors<kLanes<Real>>(units, [&](int64_t u, auto count) FUSED_LAMBDA {
+      const V before = total_is_new ? V{} : load<Real>(total.at(row), u, count);
+      const V addend = load<Real>(sums.at(row), u, count), after = before + addend;
+      store<Real>(total.at(row), u, after, count);
+      // An infinite total must not leave a NaN behind.
+      store<Real>(sums.at(row), u, after - after == 0 ? addend - (after - before) : V{}, count);
+    });
+  }
+}
+
 template <class Real, class To, class From>
 void copy_typed(const Rows to, const Rows from, int64_t rows, int64_t units) {
   for (int64_t row = 0; row < rows; ++row) {

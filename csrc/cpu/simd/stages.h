@@ -37,9 +37,9 @@ struct Place {
   }
 };
 
-template <class Real, class Visitor>
+template <class Real, int RowStep = 1, class Visitor>
 FUSED_INLINE void for_places(int64_t rows, int64_t units, Visitor visit) {
-  for (int64_t row = 0; row < rows; ++row) {
+  for (int64_t row = 0; row < rows; row += RowStep) {
     for_vectors<kLanes<Real>>(units, [&](int64_t unit, auto count) FUSED_LAMBDA {
       visit(Place<Real, decltype(count)>{row, unit, count});
     });
@@ -98,25 +98,39 @@ struct CellStages {
     });
   }
 
+  // Returns the adjoints.
+  template <class Place>
+  static FUSED_INLINE Lanes first_backward_at(const Place& at, const Stage& stage, const Stage& adjoint) {
+    Lanes d{};
+    d.next_h = at.get(adjoint.next_h);
+    if (traits.has_c) d.next_c = at.get(adjoint.next_c);
+    if (linked) d.link = at.get(adjoint.link);
+    Cell::first_backward(entering(at, stage, traits.kept), d);
+    // A product link's gate has been stored already, and other threads may be reading it.
+    at.put_gates(adjoint.a, d.a, 0, traits.first_gates);
+    if (traits.separate_e) at.put_gates(adjoint.e, d.e, 0, traits.gates);
+    if (traits.reads_h) at.put(adjoint.h, d.h);
+    if (traits.has_c) at.put(adjoint.c, d.c);
+    return d;
+  }
+
+  // A few rows are summed among themselves first, which rounds less than one running sum.
   FUSED_INTERLEAVE static void first_backward(const Stage& given, const Stage& given_adjoint, int64_t rows,
                                               int64_t units) {
+    constexpr int64_t together = 4;
     const Stage stage = given, adjoint = given_adjoint;
-    for_places<Real>(rows, units, [&](auto at) FUSED_LAMBDA {
-      Lanes d{};
-      d.next_h = at.get(adjoint.next_h);
-      if (traits.has_c) d.next_c = at.get(adjoint.next_c);
-      if (linked) d.link = at.get(adjoint.link);
-      Cell::first_backward(entering(at, stage, traits.kept), d);
-      // A product link's gate has been stored already, and other threads may be reading it.
-      at.put_gates(adjoint.a, d.a, 0, traits.first_gates);
-      at.sum_gates(adjoint.a_sum, d.a, traits.gates);
-      if (traits.separate_e) {
-        at.put_gates(adjoint.e, d.e, 0, traits.gates);
-        at.sum_gates(adjoint.e_sum, d.e, traits.gates);
+    for_places<Real, together>(rows, units, [&](auto at) FUSED_LAMBDA {
+      Lanes sum{};
+      for (auto next = at; next.row < lesser(at.row + together, rows); ++next.row) {
+        const Lanes d = first_backward_at(next, stage, adjoint);
+        FUSED_UNROLL
+        for (int gate = 0; gate < traits.gates; ++gate) sum.a[gate] += d.a[gate], sum.e[gate] += d.e[gate];
+        FUSED_UNROLL
+        for (int gate = 0; gate < 3; ++gate) sum.peephole[gate] += d.peephole[gate];
       }
-      if (traits.reads_h) at.put(adjoint.h, d.h);
-      if (traits.has_c) at.put(adjoint.c, d.c);
-      if (traits.has_peephole) at.sum_gates(adjoint.peephole, d.peephole, 3);
+      at.sum_gates(adjoint.a_sum, sum.a, traits.gates);
+      if (traits.separate_e) at.sum_gates(adjoint.e_sum, sum.e, traits.gates);
+      if (traits.has_peephole) at.sum_gates(adjoint.peephole, sum.peephole, 3);
     });
   }
 };

@@ -33,6 +33,7 @@ template <class Real>
 constexpr LaneKernels kLaneKernels{
     .copy = copy<Real>,
     .combine = combine<Real>,
+    .drain = drain<Real>,
     .stages = stages<Real>,
     .measure = NormKernels<Real>::measure,
     .normalize = NormKernels<Real>::normalize,
