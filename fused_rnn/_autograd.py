@@ -21,14 +21,14 @@ _unwrap_if_dead = torch._C._functorch.unwrap_if_dead  # a tensor that has outliv
 _is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
 
-def _is_watched() -> bool:
+def is_watched() -> bool:
     """The dispatcher costs more than a small step, so only modes and the profiler get it."""
     return has_function_mode() or count_dispatch_modes() > 0 or profiler._is_profiler_enabled
 
 
 def run_kernels(*arguments: Any) -> list[Tensor]:
     """The forward op below autograd, whose kernel is Python and so is slow."""
-    if not _is_watched() and (results := _forward_directly(*arguments)):
+    if not is_watched() and (results := _forward_directly(*arguments)):
         return results
     with _below_autograd():
         return _call_op(forward_op, *arguments)
@@ -45,7 +45,7 @@ def _call_op(op: Any, *arguments: Any) -> list[Tensor]:
 
 
 def needs_gradient(input: Tensor, weights: Sequence[Tensor], h0: Tensor | None, c0: Tensor | None) -> bool:
-    return torch._C._any_requires_grad(input, weights, h0, c0)
+    return torch._C._any_requires_grad(input, h0, c0, *weights)
 
 
 def run_with_gradients(
@@ -151,7 +151,7 @@ def _fused_gradients(
     slots += [None] * (5 - len(slots))
     weights, flags = _modes.autocast(call.weights, dtype), call.flags | _schema.SAVE
     arguments = call.input, weights, call.cell, flags, *call[4:], saved, *slots
-    if not _is_watched() and (gradients := _backward_directly(*arguments, needs)):
+    if not is_watched() and (gradients := _backward_directly(*arguments, needs)):
         return gradients
     return _call_op(backward_op, *arguments, list(map(int, needs)))
 

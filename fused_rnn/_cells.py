@@ -11,7 +11,7 @@ from torch.jit import is_scripting
 from . import _checks, _schema
 from ._frontend import run_unbatched_step
 from ._module_base import Device, FusedModule
-from ._routing import run_stack
+from ._routing import infer, is_bare_inference, run_stack
 from ._torchscript import namesake_forward
 
 
@@ -20,21 +20,26 @@ class FusedCell(FusedModule, nn.RNNCellBase):
         # A cell always has the attributes bias_ih and bias_hh, and each may be None on any call.
         return _schema.SINGLE_STEP | _schema.BIAS
 
-    def _operands(self) -> tuple[Sequence[Tensor], int]:
-        """The ops' weights and flags."""
-        weights: Any = self._read_weights()
-        if weights[2] is not None and weights[3] is not None:
-            return weights, self._flags
+    def _without_none(self, weights: Any) -> tuple[Sequence[Tensor], int]:
+        """The ops' weights and flags, where either bias may be None."""
         if weights[2] is None and weights[3] is None:
             return [*weights[:2], *weights[4:]], self._flags & ~_schema.BIAS
         bias = weights[2] if weights[3] is None else weights[3]
         return [torch.zeros_like(bias) if w is None else w for w in weights], self._flags
 
-    def _step(self, cell: int, input: Tensor, h: Tensor | None, c: Tensor | None) -> Sequence[Tensor]:
-        weights, flags = self._operands()
+    def _step(self, input: Tensor, hx: Any) -> Any:
+        """Returns the next state."""
+        cell, weights, flags = self._cell(), self._read_weights(), self._flags
+        if weights[2] is None or weights[3] is None:
+            weights, flags = self._without_none(weights)
+        if is_bare_inference() and (state := infer(input, weights, cell, flags, hx, False)) is not None:
+            return state
+        h, c = _checks.split_pair(hx) if cell == _schema.LSTM and hx is not None else (hx, None)
         if input.dim() == 2:
-            return run_stack(input, weights, cell, flags, h, c)
-        return run_unbatched_step(run_stack, _schema.Call(input, weights, cell, flags, h, c))
+            state = run_stack(input, weights, cell, flags, h, c)
+        else:
+            state = run_unbatched_step(run_stack, _schema.Call(input, weights, cell, flags, h, c))
+        return (state[0], state[1]) if cell == _schema.LSTM else state[0]
 
 
 class LSTMCell(FusedCell, nn.LSTMCell):
@@ -62,9 +67,7 @@ class LSTMCell(FusedCell, nn.LSTMCell):
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         if is_scripting():
             return self._namesake_forward(input, hx)
-        h, c = (None, None) if hx is None else _checks.split_pair(hx)
-        h, c = self._step(_schema.LSTM, input, h, c)
-        return h, c
+        return self._step(input, hx)
 
     def _cell(self) -> int:
         return _schema.LSTM
@@ -95,7 +98,7 @@ class GRUCell(FusedCell, nn.GRUCell):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if is_scripting():
             return self._namesake_forward(input, hx)
-        return self._step(self._cell(), input, hx, None)[0]
+        return self._step(input, hx)
 
     def _cell(self) -> int:
         return _schema.GRU if self.reset_after else _schema.GRU_RESET_BEFORE
@@ -120,7 +123,7 @@ class RNNCell(FusedCell, nn.RNNCell):
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if is_scripting():
             return self._namesake_forward(input, hx)
-        return self._step(self._cell(), input, hx, None)[0]
+        return self._step(input, hx)
 
     def _cell(self) -> int:
         if self.nonlinearity == "tanh":

@@ -20,6 +20,11 @@ Lengths = Tensor | Sequence[int]
 Noise = tuple[bool, float, float, float]  # training, dropout, recurrent_dropout, zoneout
 
 
+def has_effect(noise: Noise) -> bool:
+    """Outside training, only zoneout does anything."""
+    return noise[0] or noise[3] != 0
+
+
 @_modes.compiled_only_inline
 def run_layers(
     engine: Engine,
@@ -48,7 +53,7 @@ def run_layers(
             lengths = _as_lengths(lengths, input)
         if reset is not None:
             reset = _as_reset(reset, input, batch_first)
-        if noise and (noise[0] or noise[3]):
+        if noise and has_effect(noise):
             call = Call(input, weights, cell, flags, h0, c0, None, lengths, reset)
             results = _run_noisy(engine, call, noise)
         elif lengths is None and reset is None:  # each argument costs the op time

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from . import _modes, _schema
-from ._frontend import Lengths, State, run_layers
+from ._frontend import Lengths, State, has_effect, run_layers
 from ._module_base import Device, FusedModule, check_option
-from ._routing import run_stack
+from ._routing import infer, is_bare_inference, run_stack
 from ._torchscript import ScriptableWithH, ScriptableWithHAndC
 
 _SETTINGS = ("dropout", "recurrent_dropout", "zoneout", "recompute", "reset_after")  # may be assigned later
@@ -39,11 +39,16 @@ class FusedLayer(FusedModule, nn.RNNBase):
             return_states: also return the state after every step, with a leading time axis.
         """
         flags = self._flags | _schema.RETURN_STATES if return_states else self._flags
-        weights, rates = self._read_weights(), self._rates
+        cell, weights, rates, batch_first = self._cell(), self._read_weights(), self._rates, self.batch_first
         noise = rates and (self.training, *rates)
-        return run_layers(
-            run_stack, self._cell(), flags, weights, input, hx, self.batch_first, lengths, reset, noise
-        )
+        is_plain = lengths is None and reset is None and not (noise and has_effect(noise))
+        if (
+            is_plain
+            and is_bare_inference()
+            and (result := infer(input, weights, cell, flags, hx, batch_first))
+        ):
+            return result
+        return run_layers(run_stack, cell, flags, weights, input, hx, batch_first, lengths, reset, noise)
 
     def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
         """Runs while tracing. The legacy ONNX exporter passes a bare layer all its arguments by position."""

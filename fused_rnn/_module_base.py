@@ -10,10 +10,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.utils._pytree import tree_leaves
 
-from . import _checks, _schema, _torchscript
+from . import _checks, _native, _schema, _torchscript
 
 Device = torch.device | str | int | None
 
+_own_parameters = _native._C.own_parameters
 _module_call = nn.Module._wrapped_call_impl  # fx patches __call__ while it traces
 
 # The options that torch.nn lacks, and the values at which a class is its namesake.
@@ -85,12 +86,12 @@ class FusedModule(nn.Module):
         """The weights as attribute access gives them now, in the ops' order."""
         names = self._weight_names
         # nn.Module.__getattr__ is slow, so parameters that nothing shadows bypass it.
-        if self._is_ordinary and not is_dynamo_compiling() and self.__dict__.keys().isdisjoint(names):
-            parameters: Any = self._parameters
-            try:
-                return [parameters[name] for name in names]
-            except KeyError:
-                pass
+        if (
+            self._is_ordinary
+            and not is_dynamo_compiling()
+            and (found := _own_parameters(self.__dict__, names))
+        ):
+            return found
         return [getattr(self, name) for name in names]
 
     def _changed_options(self) -> dict[str, Any]:

@@ -6,12 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks, _modes, _onnx, _schema, _torchscript, _vmap, reference
+from . import _autograd, _checks, _modes, _native, _onnx, _schema, _torchscript, _vmap, reference
 from ._autograd import forward_op, needs_gradient, run_kernels, run_with_gradients
 from ._modes import any_autocast, is_eager
 from ._schema import Call
 
 _is_grad_enabled = torch.is_grad_enabled
+
+# A module's whole call in one native function, where `is_bare_inference`. None if it must go the long way.
+infer = _native._C.infer
+
+
+@_modes.compiled_only_inline
+def is_bare_inference() -> bool:
+    """Nothing differentiates, casts, transforms, records or watches the call."""
+    return not _is_grad_enabled() and is_eager() and not any_autocast() and not _autograd.is_watched()
 
 
 @_modes.compiled_only_inline

@@ -29,7 +29,7 @@ def describe(layer: Any) -> Call:
                 hook(layer, ())
         layer = _as_ours(layer)
         if isinstance(layer, FusedCell):
-            (weights, flags), zoneout, steps = layer._operands(), 0.0, ()
+            (weights, flags), zoneout, steps = layer._without_none(layer._read_weights()), 0.0, ()
         else:
             weights, flags, zoneout, steps = layer._read_weights(), layer._flags, layer.zoneout, (1,)
     input = torch.empty(*steps, 0, layer.input_size, dtype=weights[0].dtype, device=weights[0].device)

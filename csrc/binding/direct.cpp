@@ -1,7 +1,7 @@
 #include "binding/direct.h"
 
+#include "binding/fast_call.h"
 #include "binding/stack_backward.h"
-#include "cpu/passes.h"
 
 namespace fused_rnn::binding {
 namespace {
@@ -19,6 +19,7 @@ class DirectCall {
  public:
   // False where it must be the op.
   bool read(std::span<PyObject* const> given) {
+    input_ = given[0];
     arguments.cell = py::handle(given[2]).cast<int64_t>();
     arguments.flags = py::handle(given[3]).cast<int64_t>();
     if (!(arguments.input = plain_tensor(given[0])) || !read_weights(given[1], weights_)) return false;
@@ -38,7 +39,8 @@ class DirectCall {
   auto allocator() {
     return [this](std::span<const int64_t> shape, Element element, bool is_result) {
       Array array;
-      py::object tensor = new_tensor(shape, element, array);
+      py::object tensor = element == arguments.input.element ? new_tensor(input_, shape, array)
+                                                             : new_tensor(input_, shape, array, element);
       is_result ? results.append(tensor) : temporaries_.push_back(tensor);
       return array;
     };
@@ -48,6 +50,7 @@ class DirectCall {
   py::list results;
 
  private:
+  py::handle input_;
   std::vector<Array> weights_;
   std::vector<py::object> temporaries_;
 };
@@ -56,13 +59,7 @@ py::object forward(std::span<PyObject* const> given) {
   DirectCall call;
   if (!call.read(given)) return py::none();
   const Stack stack(call.arguments);
-  const int64_t record_bytes = cpu::record_bytes(stack.spec());
-  const Buffers buffers = stack.allocate(record_bytes, call.allocator());
-  const int threads = pool_size();
-  {
-    const ReleaseGilIfLong release(stack.spec(), stack.layers(), stack.tokens());
-    cpu::forward(stack.forward_layers(buffers, record_bytes), threads);
-  }
+  run_forward(stack, call.allocator());
   return call.results;
 }
 
@@ -90,19 +87,6 @@ py::object backward(std::span<PyObject* const> given) {
   return call.results;
 }
 
-template <py::object (*Function)(std::span<PyObject* const>), int Least, int Most>
-PyObject* call_from_python(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  try {
-    if (count < Least || count > Most) fail("expected ", Least, " to ", Most, " arguments, got ", count);
-    return Function({arguments, size_t(count)}).release().ptr();
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
-}
-
 }  // namespace
 
 bool read_weights(py::handle sequence, std::vector<Array>& weights) {
@@ -116,16 +100,9 @@ bool read_weights(py::handle sequence, std::vector<Array>& weights) {
   return true;
 }
 
-// Not wrapped by pybind11, whose argument parsing would add a tenth to a small step.
 void add_direct_calls(py::module_& module) {
-  const auto method = [](const char* name, auto function) {
-    return PyMethodDef{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL};
-  };
-  static PyMethodDef methods[] = {
-      method("forward_directly", call_from_python<forward, kLeastArguments, kForwardArguments>),
-      method("backward_directly", call_from_python<backward, kBackwardArguments, kBackwardArguments>),
-      {}};
-  if (PyModule_AddFunctions(module.ptr(), methods) != 0) throw py::error_already_set();
+  add_fast_call<forward, kLeastArguments, kForwardArguments>(module, "forward_directly");
+  add_fast_call<backward, kBackwardArguments>(module, "backward_directly");
 }
 
 }  // namespace fused_rnn::binding

@@ -3,6 +3,7 @@
 
 #include "binding/python_array.h"
 #include "binding/stack.h"
+#include "cpu/passes.h"
 
 namespace fused_rnn::binding {
 
@@ -24,5 +25,17 @@ class ReleaseGilIfLong {
  private:
   std::optional<py::gil_scoped_release> release_;
 };
+
+// The batch is not empty. `allocate` is as for Stack::allocate.
+template <class Allocate>
+void run_forward(const Stack& stack, Allocate allocate) {
+  const int64_t record_bytes = cpu::record_bytes(stack.spec());
+  const Buffers buffers = stack.allocate(record_bytes, allocate);
+  const int threads = pool_size();
+  const ReleaseGilIfLong release(stack.spec(), stack.layers(), stack.tokens());
+  if (stack.layers() > 1) return cpu::forward(stack.forward_layers(buffers, record_bytes), threads);
+  const Layer layer = stack.forward_layer(0, buffers, record_bytes);  // a small step would notice the heap
+  cpu::forward({&layer, 1}, threads);
+}
 
 }  // namespace fused_rnn::binding

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "binding/shortcut.h"
 #include "binding/stream.h"
 #include "cpu/machine_limits.h"
 #include "cpu/plan.h"
@@ -72,6 +73,7 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init<py::tuple, int64_t, int64_t, double, py::object, py::object>())
       .def("call", &Stream::call);
   add_direct_calls(module);
+  add_shortcuts(module);
   module.def("saved_bytes", saved_bytes);
   module.def("plan", plan);
   module.def("wavefront", wavefront);

@@ -14,7 +14,8 @@ namespace {
 
 // Looked up once, and never released.
 struct Torch {
-  py::handle tensor_type, parameter_type, is_neg, empty, dtype_keyword, dtypes[4], byte;
+  py::handle tensor_type, parameter_type, is_neg, new_empty, new_empty_strided, dtype_keyword, dtypes[4],
+      byte;
   const DLPackExchangeAPI* exchange;
 
   Torch() {
@@ -23,7 +24,8 @@ struct Torch {
     tensor_type = keep(torch.attr("Tensor"));
     parameter_type = keep(torch.attr("nn").attr("Parameter"));
     is_neg = keep(tensor_type.attr("is_neg"));
-    empty = keep(torch.attr("_C").attr("_VariableFunctions").attr("empty"));
+    new_empty = keep(tensor_type.attr("new_empty"));
+    new_empty_strided = keep(tensor_type.attr("new_empty_strided"));
     dtype_keyword = keep(py::make_tuple(py::reinterpret_steal<py::str>(PyUnicode_InternFromString("dtype"))));
     const char* names[] = {"float32", "float64", "bfloat16", "float16"};
     for (int i = 0; i < 4; ++i) dtypes[i] = keep(torch.attr(names[i]));
@@ -87,16 +89,28 @@ py::object recycled_bytes(int64_t bytes) {
   return checked(static_cast<PyObject*>(tensor));
 }
 
-py::object torch_empty(std::span<const int64_t> shape, Element element) {
+// Quicker than torch.empty, and more so without a dtype.
+py::object new_empty(py::handle like, std::span<const int64_t> shape, std::optional<Element> element) {
   const Torch& torch = torch_objects();
   py::object sizes[4];
-  PyObject* arguments[5];  // torch parses separate sizes faster than a tuple
+  PyObject* arguments[6] = {like.ptr()};  // torch parses separate sizes faster than a tuple
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     sizes[axis] = py::int_(shape[axis]);
-    arguments[axis] = sizes[axis].ptr();
+    arguments[1 + axis] = sizes[axis].ptr();
   }
-  arguments[shape.size()] = (element == Element::byte ? torch.byte : torch.dtypes[int(element)]).ptr();
-  return checked(PyObject_Vectorcall(torch.empty.ptr(), arguments, shape.size(), torch.dtype_keyword.ptr()));
+  if (element)
+    arguments[1 + shape.size()] = (element == Element::byte ? torch.byte : torch.dtypes[int(*element)]).ptr();
+  return checked(PyObject_Vectorcall(torch.new_empty.ptr(), arguments, 1 + shape.size(),
+                                     element ? torch.dtype_keyword.ptr() : nullptr));
+}
+
+Array describe_new(py::handle tensor) {
+  const Array array = describe(tensor);
+  if (!array) fail("new_empty gave no plain CPU tensor");
+  int64_t bytes = array.element == Element::byte ? 1 : size_of(array.dtype());
+  for (const int64_t size : array.sizes) bytes *= size;
+  cpu::prefer_huge_pages(array.data, bytes);
+  return array;
 }
 
 }  // namespace
@@ -110,15 +124,22 @@ Array plain_tensor(py::handle object) {
   return describe(object);
 }
 
-py::object new_tensor(std::span<const int64_t> shape, Element element, Array& array) {
+py::object new_tensor(py::handle like, std::span<const int64_t> shape, Array& array,
+                      std::optional<Element> element) {
   // Only `saved` is bytes. What users get to see comes from torch's allocator.
   const bool recycled = element == Element::byte && shape[0] >= 4 << 20;
-  py::object tensor = recycled ? recycled_bytes(shape[0]) : torch_empty(shape, element);
-  array = describe(tensor);
-  if (!array) fail("torch.empty gave no plain CPU tensor");
-  int64_t bytes = element == Element::byte ? 1 : size_of(DType(element));
-  for (const int64_t size : shape) bytes *= size;
-  if (!recycled) cpu::prefer_huge_pages(array.data, bytes);
+  py::object tensor = recycled ? recycled_bytes(shape[0]) : new_empty(like, shape, element);
+  array = recycled ? describe(tensor) : describe_new(tensor);
+  return tensor;
+}
+
+py::object new_transposed_tensor(py::handle like, std::span<const int64_t> shape, Array& array) {
+  const int64_t steps = shape[0], batch = shape[1], size = shape[2];
+  const py::tuple sizes = py::make_tuple(batch, steps, size), strides = py::make_tuple(size, batch * size, 1);
+  PyObject* const arguments[] = {like.ptr(), sizes.ptr(), strides.ptr()};
+  py::object tensor =
+      checked(PyObject_Vectorcall(torch_objects().new_empty_strided.ptr(), arguments, 3, nullptr));
+  array = describe_new(tensor);
   return tensor;
 }
 

@@ -248,21 +248,25 @@ Layer Stack::layer(int64_t index, const View& input, void* saved, int64_t record
   return layer;
 }
 
+Layer Stack::forward_layer(int64_t index, const Buffers& buffers, int64_t record_bytes) const {
+  const auto output_of = [&](int64_t number) {
+    const int64_t above = layers_ - 1 - number;
+    if (above && buffers.saved) return saved_output(number, buffers.saved, record_bytes);
+    return as_output(above % 2 ? buffers.spare : buffers.results.arrays[kOutput].data);
+  };
+  Layer result =
+      layer(index, index ? output_of(index - 1) : over_time(arguments_.input), buffers.saved, record_bytes);
+  for (int direction = 0; direction < spec_.directions; ++direction) {
+    place_results(result.directions[direction], index, direction, output_of(index), buffers.results);
+  }
+  return result;
+}
+
 std::vector<Layer> Stack::forward_layers(const Buffers& buffers, int64_t record_bytes) const {
   std::vector<Layer> all;
   all.reserve(layers_);
-  View input = over_time(arguments_.input);
-  for (int64_t index = 0; index < layers_ && !empty(); ++index) {
-    const int64_t above = layers_ - 1 - index;
-    const View output = above && buffers.saved
-                            ? saved_output(index, buffers.saved, record_bytes)
-                            : as_output(above % 2 ? buffers.spare : buffers.results.arrays[kOutput].data);
-    Layer& current = all.emplace_back(layer(index, input, buffers.saved, record_bytes));
-    for (int direction = 0; direction < spec_.directions; ++direction) {
-      place_results(current.directions[direction], index, direction, output, buffers.results);
-    }
-    input = output;
-  }
+  for (int64_t index = 0; index < layers_ && !empty(); ++index)
+    all.push_back(forward_layer(index, buffers, record_bytes));
   return all;
 }
 

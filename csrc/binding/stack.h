@@ -67,7 +67,9 @@ class Stack {
   // allocate(shape, element, is_result) returns a contiguous Array. Results come in the op's order.
   template <class Allocate>
   Buffers allocate(int64_t record_bytes, Allocate allocate) const;
-  // Every layer with its results, from the bottom. None for an empty batch.
+  // Layer `index` with its results.
+  Layer forward_layer(int64_t index, const Buffers& buffers, int64_t record_bytes) const;
+  // All of those, from the bottom. None for an empty batch.
   std::vector<Layer> forward_layers(const Buffers& buffers, int64_t record_bytes) const;
 
   // A contiguous buffer shaped like the output.

@@ -50,10 +50,12 @@ py::object Stream::call(py::handle given) {
   }
   const int64_t steps = dim == 3 ? input.sizes[0] : 1;
   const Shape shape = dim == 3 ? Shape{steps, batch_, spec_.output_size} : Shape{batch_, spec_.output_size};
-  const auto allocate = is_tensor ? new_tensor : new_ndarray;
+  const auto allocate = [&](Array& array) {
+    return is_tensor ? new_tensor(given, shape, array) : new_ndarray(shape, input.element, array);
+  };
   Array output, spare;
-  py::object result = allocate(shape, input.element, output), between_layers;
-  if (steps > 1 && frames_.layers.size() > 1) between_layers = allocate(shape, input.element, spare);
+  py::object result = allocate(output), between_layers;
+  if (steps > 1 && frames_.layers.size() > 1) between_layers = allocate(spare);
 
   if (running_) fail("this Stream is running in another thread; give each thread its own");
   running_ = true;
