@@ -29,7 +29,7 @@ CXX_FLAGS = [
     "-Wno-pass-failed",  # Clang, about loops that it unrolls only once they are inlined
     "-DTORCH_TARGET_VERSION=0x020a000000000000",
 ]
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"]
 # Only these files may hold the wider instructions; cpu/instruction_set.cpp chooses among them at run time.
 X86_FLAGS = {"avx2.cpp": AVX2, "avx512.cpp": AVX512, "avx512_bf16.cpp": [*AVX512, "-mavx512bf16"]}

@@ -177,10 +177,17 @@ const Lookahead* ForwardShare::look_ahead(int64_t step, int64_t rows) {
   const int64_t later = step + job_.plan.chunk_steps;
   lookahead_.count = 0;
   look_at_records(lookahead_, time(step));
-  look_at(lookahead_, output_.at(time(step)), rows, outputs_.size);
+
   if (later < sequence_.steps)
     look_at(lookahead_, input_.at(time(later)), alive(time(later)), spec_.input_size);
   return &lookahead_;
+}
+
+// A neighbouring thread's prefetchers will have taken some of these lines, the records' first ones above all.
+void ForwardShare::claim_results(int64_t t, int64_t rows, const Block& records) const {
+  constexpr int64_t kContestedReals = 512;
+  if (output_) lanes_.claim(output_.at(t), rows, outputs_.size);
+  if (records && slices_ == 1) lanes_.claim(records, 1, std::min(rows * job_.record.size, kContestedReals));
 }
 
 void ForwardShare::advance(int64_t step, int64_t rows, const Block& a, const Block& records) {
@@ -190,6 +197,7 @@ void ForwardShare::advance(int64_t step, int64_t rows, const Block& a, const Blo
   if (sequence_.reset) apply_resets(t, rows, h_, c_);
   const Block whole_h = publish(h_exchange_, h_, outputs_, h_mask_, rows);
   const Lookahead* lookahead = looks_ahead(rows) ? look_ahead(step, rows) : nullptr;
+  if (job_.plan.prefetch || job_.plan.threads() > 1) claim_results(t, rows, records);
   barrier_.wait();
   if (step == 0 && !direction_->h0) {
     const Block bias = spec_.layer_norm ? Block{} : vectors_[kBiasHh];

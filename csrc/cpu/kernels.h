@@ -143,6 +143,8 @@ struct LaneKernels {
                   int64_t units);
   // Moves `sums` into `total`, both reals. What rounding loses stays in `sums`, so it counts next time.
   void (*drain)(const Block& total, const Block& sums, bool total_is_new, int64_t rows, int64_t units);
+  // Starts to fetch rows that are about to be written.
+  void (*claim)(const Rows& to, int64_t rows, int64_t units);
   StageKernels (*stages)(const Spec&);
   void (*measure)(const Norm&), (*normalize)(const Norm&);
   void (*measure_backward)(const Norm&), (*normalize_backward)(const Norm&);

@@ -64,6 +64,14 @@ void drain(const Block& total, const Block& sums, bool total_is_new, int64_t row
   }
 }
 
+inline void claim(const Rows& to, int64_t rows, int64_t units) {
+  const int64_t bytes = units * size_of(to.block.dtype);
+  for (int64_t row = 0; row < rows; ++row) {
+    const char* data = to.at(row);
+    for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(data + byte, 1);
+  }
+}
+
 template <class Real, class To, class From>
 void copy_typed(const Rows to, const Rows from, int64_t rows, int64_t units) {
   for (int64_t row = 0; row < rows; ++row) {

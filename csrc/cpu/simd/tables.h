@@ -34,6 +34,7 @@ constexpr LaneKernels kLaneKernels{
     .copy = copy<Real>,
     .combine = combine<Real>,
     .drain = drain<Real>,
+    .claim = claim,
     .stages = stages<Real>,
     .measure = NormKernels<Real>::measure,
     .normalize = NormKernels<Real>::normalize,
