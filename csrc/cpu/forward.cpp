@@ -20,7 +20,7 @@ ForwardShare::ForwardShare(const Job& job, Arena& arena, int thread, const Forwa
   const bool straddles = job.plan.pack_input == Packing::none && spec_.input_size % products_.lanes != 0;
   if (spec_.dtype == operand_ && layer_.input.unit_stride == 1 && !straddles &&
       spec_.input_size % products_.per_word == 0) {
-    x_rows_ = arena.allocate<const char*>(tokens);
+    x_rows_ = arena.allocate<const char*>(tokens + products_.tile_rows);
   } else {
     x_ = arena.rows(tokens, 1, spec_.input_size, operand_);
   }
@@ -162,9 +162,26 @@ int64_t ForwardShare::hoist_chunk(int64_t begin, int64_t limit) {
       tokens += rows;
     }
   } while (end < limit && tokens + tokens_in(end, std::min(end + stride, limit)) <= room(stride));
-  input_weights_.multiply(
-      {.c = a_, .a = x_, .rows = tokens, .bias = product_bias(kBiasIh), .a_rows = x_rows_});
+  const bool distant = x_rows_ && job_.plan.prefetch;
+  if (distant) list_next_rows(end, x_rows_ + tokens);
+  input_weights_.multiply({.c = a_,
+                           .a = x_,
+                           .rows = tokens,
+                           .bias = product_bias(kBiasIh),
+                           .a_rows = x_rows_,
+                           .a_is_distant = distant});
   return end;
+}
+
+// A tile's worth of input rows from `step` on, for prefetching. Past the end, any address will do.
+void ForwardShare::list_next_rows(int64_t step, const char** list) const {
+  const char** const end = list + products_.tile_rows;
+  for (const int64_t stop = std::min(step + products_.tile_rows, sequence_.steps); step < stop && list < end;
+       ++step) {
+    const Rows x = input_.at(time(step));
+    for (int64_t row = 0; row < alive(time(step)) && list < end; ++row) *list++ = x.at(row);
+  }
+  std::fill(list, end, a_.data);
 }
 
 // With layer norm the biases are added after it.
@@ -172,13 +189,13 @@ const char* ForwardShare::product_bias(Weight which, int gate) const {
   return spec_.layer_norm ? nullptr : vectors_[which].from_gate(gate).data;
 }
 
-// What this step will write, and what the next chunk will read in its place.
+// The records that this step will write, and the input that the next chunk will copy in its place.
 const Lookahead* ForwardShare::look_ahead(int64_t step, int64_t rows) {
   const int64_t later = step + job_.plan.chunk_steps;
   lookahead_.count = 0;
   look_at_records(lookahead_, time(step));
 
-  if (later < sequence_.steps)
+  if (x_ && later < sequence_.steps)
     look_at(lookahead_, input_.at(time(later)), alive(time(later)), spec_.input_size);
   return &lookahead_;
 }

@@ -34,6 +34,7 @@ class ForwardShare : private Share {
   void run_block(int64_t begin, int64_t end);
   void run_steps(int64_t begin, int64_t end, const Block& replayed);
   int64_t hoist_chunk(int64_t begin, int64_t limit);
+  void list_next_rows(int64_t step, const char** list) const;
   const Lookahead* look_ahead(int64_t step, int64_t rows);
   void claim_results(int64_t t, int64_t rows, const Block& records) const;
   void advance(int64_t step, int64_t rows, const Block& a, const Block& records);

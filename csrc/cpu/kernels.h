@@ -77,7 +77,7 @@ struct Product {
   bool a_transposed = false;            // a's rows run along the depth
   bool backwards = false;               // walk b from its end, where the previous product left the cache
   const char* const* a_rows = nullptr;  // the addresses of a's rows, in place of `a`
-
+  bool a_is_distant = false;  // each tile prefetches the next one's rows, so a_rows has tile_rows more
   const Lookahead* lookahead = nullptr;
 
   FUSED_INLINE const char* a_row(int64_t row) const { return a_rows ? a_rows[row] : a.at(row); }

@@ -17,10 +17,17 @@ struct Tile {
   int last_lanes;
   const char* ahead;  // prefetched, one address for each word of depth
   int64_t ahead_stride;
+  const char* const* next_rows;  // kTileRows rows of a
 };
 
-template <class Operands, int Rows, int Vectors, bool Transposed>
+enum TileKind { kPlainTile, kTransposedTile, kFetchingTile, kTileKinds };  // the last prefetches next_rows
+
+// Lower tiles are bound by their loads, and have no time to prefetch.
+constexpr bool is_tall(int rows) { return 2 * rows > kTileRows; }
+
+template <class Operands, int Rows, int Vectors, TileKind Kind>
 void multiply_tile(const Tile& tile) {
+  constexpr bool transposed = Kind == kTransposedTile;
   using Real = typename Operands::Real;
   using V = Vec<Real>;
   // A small tile has too few sums to hide the multiply-add's latency, so it splits the depth as well.
@@ -29,9 +36,10 @@ void multiply_tile(const Tile& tile) {
 
   const char *a[Rows], *b = tile.b;
   FUSED_UNROLL
-  for (int r = 0; r < Rows; ++r) a[r] = Transposed ? tile.a[0] + r * sizeof(Real) : tile.a[r];
+  for (int r = 0; r < Rows; ++r) a[r] = transposed ? tile.a[0] + r * sizeof(Real) : tile.a[r];
   const char* ahead = tile.ahead;
   const int64_t ahead_stride = tile.ahead_stride;
+
   int64_t along = 0;
   const int64_t a_stride = tile.a_stride, b_stride = tile.b_stride;
   const auto add_word = [&](V(&sum)[Rows][Vectors]) FUSED_LAMBDA {
@@ -49,8 +57,12 @@ void multiply_tile(const Tile& tile) {
       for (int v = 0; v < Vectors; ++v) sum[r][v] = Operands::multiply_add(sum[r][v], left, right[v]);
     }
 
-    if constexpr (!Transposed && 2 * Rows > kTileRows) __builtin_prefetch(ahead, 0, 2), ahead += ahead_stride;
-    along += Transposed ? a_stride : sizeof(Real);
+    if constexpr (Kind == kPlainTile && is_tall(Rows)) __builtin_prefetch(ahead, 0, 2), ahead += ahead_stride;
+    if (Kind == kFetchingTile && along % 64 == 0) {
+      FUSED_UNROLL
+      for (int r = 0; r < kTileRows; ++r) __builtin_prefetch(tile.next_rows[r] + along, 0, 2);
+    }
+    along += transposed ? a_stride : sizeof(Real);
     b += b_stride;
   };
   int64_t left = tile.depth;
@@ -84,15 +96,18 @@ void multiply_tile(const Tile& tile) {
 
 template <class Operands>
 struct TileTable {
-  void (*kernels[2][kTileRows][widest_tile(1)])(const Tile&) = {};
+  void (*kernels[kTileKinds][kTileRows][widest_tile(1)])(const Tile&) = {};
 
   constexpr TileTable() { fill<1, 1>(); }
 
   template <int Rows, int Vectors>
   constexpr void fill() {
-    kernels[0][Rows - 1][Vectors - 1] = multiply_tile<Operands, Rows, Vectors, false>;
+    constexpr int r = Rows - 1, v = Vectors - 1;
+    kernels[kPlainTile][r][v] = multiply_tile<Operands, Rows, Vectors, kPlainTile>;
+    kernels[kFetchingTile][r][v] = multiply_tile < Operands, Rows, Vectors,
+    is_tall(Rows) ? kFetchingTile : kPlainTile > ;
     if constexpr (Vectors <= kPanelVectors)
-      kernels[1][Rows - 1][Vectors - 1] = multiply_tile<Operands, Rows, Vectors, true>;
+      kernels[kTransposedTile][r][v] = multiply_tile<Operands, Rows, Vectors, kTransposedTile>;
     if constexpr (Vectors < widest_tile(Rows)) {
       fill<Rows, Vectors + 1>();
     } else if constexpr (Rows < kTileRows) {
@@ -164,9 +179,16 @@ void multiply(const Product& product, const Panels& b) {
       tile.b = (whole ? b.data + panel * b.panel_stride : b.tail) + k * tile.b_stride;
       tile.c = product.c.at(row) + offset;
       tile.addend = accumulate ? tile.c : product.bias ? product.bias + offset : nullptr;
-      prefetcher.assign(tile);
+      const bool fetches = product.a_is_distant && i == 0 && k == 0;
+      if (fetches) {
+        tile.next_rows = product.a_rows + row + height;
+      } else {
+        prefetcher.assign(tile);
+      }
       if (transposed && accumulate) prefetch_tile(tile, height, vectors);
-      table.kernels[transposed][height - 1][vectors - 1](tile);
+      table.kernels[transposed ? kTransposedTile
+                    : fetches  ? kFetchingTile
+                               : kPlainTile][height - 1][vectors - 1](tile);
     }
   };
   if (rows <= kTileRows && depth <= b.depth_block) {
