@@ -23,7 +23,8 @@ FUSED_INLINE void dot_tile(const Product& product, int64_t row, int64_t column, 
   FUSED_UNROLL
   for (int n = 0; n < Columns; ++n) right_rows[n] = b + lesser(n, count - 1) * b_stride;
 
-  // The rows of b are short streams, over before the hardware has noticed them.
+  // The rows of b are short streams, over before the hardware has noticed them. Later rows of a find
+  // them in the cache.
   const int64_t ahead = (product.backwards ? -Columns : Columns) * b_stride;
   V sums[Rows][Columns] = {};
   for_vectors<lanes * Operands::per_word>(product.depth, [&](int64_t k, auto part) FUSED_LAMBDA {
@@ -35,7 +36,7 @@ FUSED_INLINE void dot_tile(const Product& product, int64_t row, int64_t column, 
     }
     FUSED_UNROLL
     for (int n = 0; n < Columns; ++n) {
-      __builtin_prefetch(right_rows[n] + ahead + k * sizeof(Storage));
+      if (row == 0) __builtin_prefetch(right_rows[n] + ahead + k * sizeof(Storage));
       V right = Operands::template along_depth<Storage>(right_rows[n], k, part);
       if constexpr (Rows > 1) right = in_register(right);
       FUSED_UNROLL
@@ -91,19 +92,34 @@ void dot_columns(const Product& given, const Block& b, int64_t gates) {
   const int64_t units = product.columns / gates, groups = ceil_div(units, Columns);
   const int64_t row_tiles = ceil_div(product.rows, kDotRows);
   const int64_t low_height = product.rows / row_tiles, tall_tiles = product.rows % row_tiles;
-  for (int64_t g = 0; g < gates; ++g) {
-    const int64_t gate = product.backwards ? gates - 1 - g : g;
-    for (int64_t i = 0; i < groups; ++i) {
-      const int64_t unit = (product.backwards ? groups - 1 - i : i) * Columns, column = gate * units + unit;
+  // Row tiles [tile, tile_end) times one gate's column groups [group, group_end).
+  const auto dot_block = [&](int64_t gate, int64_t group, int64_t group_end, int64_t tile,
+                             int64_t tile_end) FUSED_LAMBDA {
+    for (; group < group_end; ++group) {
+      const int64_t unit = (product.backwards ? groups - 1 - group : group) * Columns,
+                    column = gate * units + unit;
       const int count = lesser(Columns, units - unit);
       if constexpr (Columns > 4) {
         dot_tile<Operands, Storage, 1, Columns>(product, 0, column, b.at(unit, gate), b.row_stride, count);
       } else {
-        for (int64_t row_tile = 0, row = 0; row_tile < row_tiles; ++row_tile) {
-          const int64_t height = low_height + (row_tile < tall_tiles);
+        for (int64_t i = tile; i < tile_end; ++i) {
+          const int64_t height = low_height + (i < tall_tiles), row = i * low_height + lesser(i, tall_tiles);
           dot_rows<Operands, Storage>(height, product, row, column, b.at(unit, gate), b.row_stride, count);
-          row += height;
         }
+      }
+    }
+  };
+
+  // Rows of a that fit the first cache meet rows of b that fit the second.
+  const int64_t row_bytes = product.depth * sizeof(typename Operands::Operand);
+  const int64_t tiles_at_once = greater(1, (24 << 10) / (kDotRows * row_bytes));
+  const int64_t groups_at_once =
+      tiles_at_once >= row_tiles ? groups : greater(1, (128 << 10) / (Columns * row_bytes));
+  for (int64_t g = 0; g < gates; ++g) {
+    for (int64_t group = 0; group < groups; group += groups_at_once) {
+      for (int64_t tile = 0; tile < row_tiles; tile += tiles_at_once) {
+        dot_block(product.backwards ? gates - 1 - g : g, group, lesser(group + groups_at_once, groups), tile,
+                  lesser(tile + tiles_at_once, row_tiles));
       }
     }
   }
