@@ -16,6 +16,8 @@ forward_op = torch.ops.fused_rnn.forward.default
 backward_op = torch.ops.fused_rnn.backward.default
 _forward_directly = _native._C.forward_directly
 _backward_directly = _native._C.backward_directly
+_forward_rounding = _native._C.forward_rounding
+_backward_rounding = _native._C.backward_rounding
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead  # a tensor that has outlived its torch.func transform
 _is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
@@ -32,6 +34,15 @@ def run_kernels(*arguments: Any) -> list[Tensor]:
         return results
     with _below_autograd():
         return _call_op(forward_op, *arguments)
+
+
+def run_cast_kernels(
+    dtype: torch.dtype, input: Tensor, weights: Sequence[Tensor], *rest: Any
+) -> list[Tensor]:
+    """Under autocast. A cast takes longer than a step, so the kernels round as they read, if they can."""
+    if not is_watched() and (results := _forward_rounding(input, weights, *rest)):
+        return results
+    return run_kernels(input, _modes.autocast(weights, dtype), *rest)
 
 
 def _call_op(op: Any, *arguments: Any) -> list[Tensor]:
@@ -85,8 +96,8 @@ class FusedStack(torch.autograd.Function):
         *weights: Tensor,
     ) -> tuple[Tensor, ...]:
         cell, flags, sequence, dtype = settings
-        cast = weights if dtype is None else _modes.autocast(weights, dtype)
-        results = run_kernels(input, cast, cell, flags | _schema.SAVE, h0, c0, *sequence)
+        arguments = input, weights, cell, flags | _schema.SAVE, h0, c0, *sequence
+        results = run_kernels(*arguments) if dtype is None else run_cast_kernels(dtype, *arguments)
         saved = results[-1] if flags & _schema.SAVE else results.pop()
         sequence += _NO_SEQUENCE[len(sequence) :]
         ctx.save_for_backward(saved, *sequence[:-1], input, h0, c0, *weights)
@@ -149,9 +160,11 @@ def _fused_gradients(
     if call.cell != _schema.LSTM:
         slots.insert(2, None)  # c_n
     slots += [None] * (5 - len(slots))
-    weights, flags = _modes.autocast(call.weights, dtype), call.flags | _schema.SAVE
-    arguments = call.input, weights, call.cell, flags, *call[4:], saved, *slots
-    if not is_watched() and (gradients := _backward_directly(*arguments, needs)):
+    rest, is_direct = (call.cell, call.flags | _schema.SAVE, *call[4:], saved, *slots), not is_watched()
+    if dtype and is_direct and (gradients := _backward_rounding(call.input, call.weights, *rest, needs)):
+        return gradients
+    arguments = call.input, _modes.autocast(call.weights, dtype), *rest
+    if is_direct and (gradients := _backward_directly(*arguments, needs)):
         return gradients
     return _call_op(backward_op, *arguments, list(map(int, needs)))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _autograd, _checks, _modes, _native, _onnx, _schema, _torchscript, _vmap, reference
-from ._autograd import forward_op, needs_gradient, run_kernels, run_with_gradients
+from ._autograd import forward_op, needs_gradient, run_cast_kernels, run_kernels, run_with_gradients
 from ._modes import any_autocast, is_eager
 from ._schema import Call
 
@@ -46,8 +46,9 @@ def run_stack(
     try:
         if _is_grad_enabled() and needs_gradient(input, weights, h0, c0):
             return run_with_gradients(input, weights, cell, flags, h0, c0, sequence, dtype)
-        cast = weights if dtype is None else _modes.autocast(weights, dtype)
-        return run_kernels(input, cast, cell, flags, h0, c0, *sequence)
+        if dtype is not None:
+            return run_cast_kernels(dtype, input, weights, cell, flags, h0, c0, *sequence)
+        return run_kernels(input, weights, cell, flags, h0, c0, *sequence)
     except (RuntimeError, TypeError):
         call = _checks.settle_dtypes(Call(input, weights, cell, flags, h0, c0, *sequence))
         _checks.check_call(call)

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from namesakes import assert_identical, build, each_class, example, floats, outcome, pair, random_state
@@ -5,7 +7,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_map
 
 import fused_rnn
-from fused_rnn import _modes
+from fused_rnn import _modes, _native
 
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
@@ -39,6 +41,31 @@ def test_half_input_and_carried_state_with_packing_and_dropout(dtype, device):
     with torch.autocast(device, dtype):
         actual = ours(input.to(dtype), ours(input)[1])
     assert_within_rounding(actual, theirs(input, theirs(input)[1]), dtype)
+
+
+@pytest.mark.parametrize("plan", [{}, {"packed": False}, {"packed": True, "unit_slices": 2}], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 1, 7, 37), (1, 9, 70, 64), (11, 5, 33, 49)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("LSTM", {"proj_size": 21, "peephole": True, "layer_norm": True, "recompute": True}),
+        ("GRU", {"reset_after": False, "num_layers": 2, "bidirectional": True}),
+        ("RNN", {"bias": False}),
+    ],
+)
+def test_the_same_bits_as_with_weights_cast_beforehand(name, options, sizes, plan):
+    """Where they can, the kernels round float32 weights as they read them."""
+    layer, input = getattr(fused_rnn, name)(*sizes[2:], **options), torch.randn(sizes[:3], requires_grad=True)
+    for parameter in layer.parameters():
+        parameter.data.add_(torch.rand_like(parameter) / 50)  # the gains too must need rounding
+    cast = copy.deepcopy(layer).bfloat16()
+    state = tree_map(torch.Tensor.bfloat16, random_state(layer, input))
+    with _native.force_plan(**plan):
+        expected, (d_input, *d_weights) = outcome(cast, input, call=lambda x: cast(x.bfloat16(), state))
+        with torch.autocast("cpu", torch.bfloat16):
+            actual, gradients = outcome(layer, input, state)
+    assert_identical(actual, expected)
+    assert_identical([gradients[0], *map(torch.Tensor.bfloat16, gradients[1:])], [d_input, *d_weights])
 
 
 def test_float64_is_left_alone():

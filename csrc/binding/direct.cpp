@@ -18,12 +18,13 @@ constexpr int kLeastArguments = 6, kForwardArguments = 12,
 class DirectCall {
  public:
   // False where it must be the op.
-  bool read(std::span<PyObject* const> given) {
+  bool read(std::span<PyObject* const> given, bool rounding) {
     input_ = given[0];
     arguments.cell = py::handle(given[2]).cast<int64_t>();
     arguments.flags = py::handle(given[3]).cast<int64_t>();
     if (!(arguments.input = plain_tensor(given[0])) || !read_weights(given[1], weights_)) return false;
     arguments.weights = weights_;
+    if (rounding && !leave_rounding_to_kernels()) return false;
     if (!read_optional(given[4], arguments.h0) || !read_optional(given[5], arguments.c0)) return false;
     given = given.subspan(kLeastArguments);
     for (Array* array : {&arguments.batch_sizes, &arguments.lengths, &arguments.reset,
@@ -50,25 +51,34 @@ class DirectCall {
   py::list results;
 
  private:
+  bool leave_rounding_to_kernels() {
+    arguments.weight_element = Element::float32;
+    return arguments.input.element == Element::bfloat16 && cpu::rounds_float_weights() &&
+           std::ranges::all_of(weights_,
+                               [](const Array& weight) { return weight.element == Element::float32; });
+  }
+
   py::handle input_;
   std::vector<Array> weights_;
   std::vector<py::object> temporaries_;
 };
 
+template <bool Rounding>
 py::object forward(std::span<PyObject* const> given) {
   DirectCall call;
-  if (!call.read(given)) return py::none();
+  if (!call.read(given, Rounding)) return py::none();
   const Stack stack(call.arguments);
   run_forward(stack, call.allocator());
   return call.results;
 }
 
+template <bool Rounding>
 py::object backward(std::span<PyObject* const> given) {
   DirectCall call;
   const Array saved = plain_tensor(given[kForwardArguments]);
   const bool usable =
       saved && saved.contiguous() && reinterpret_cast<uintptr_t>(saved.data) % kSavedAlignment == 0;
-  if (!usable || !call.read(given)) return py::none();
+  if (!usable || !call.read(given, Rounding)) return py::none();
   Results incoming;
   for (int result = 0; result < kResultCount; ++result) {
     if (!read_optional(given[kForwardArguments + 1 + result], incoming.arrays[result])) return py::none();
@@ -101,8 +111,10 @@ bool read_weights(py::handle sequence, std::vector<Array>& weights) {
 }
 
 void add_direct_calls(py::module_& module) {
-  add_fast_call<forward, kLeastArguments, kForwardArguments>(module, "forward_directly");
-  add_fast_call<backward, kBackwardArguments>(module, "backward_directly");
+  add_fast_call<forward<false>, kLeastArguments, kForwardArguments>(module, "forward_directly");
+  add_fast_call<forward<true>, kLeastArguments, kForwardArguments>(module, "forward_rounding");
+  add_fast_call<backward<false>, kBackwardArguments>(module, "backward_directly");
+  add_fast_call<backward<true>, kBackwardArguments>(module, "backward_rounding");
 }
 
 }  // namespace fused_rnn::binding

@@ -8,7 +8,8 @@
 namespace fused_rnn::binding {
 
 // Adds forward_directly and backward_directly. They take the ops' arguments by position, and return what the
-// ops do, or None where it must be the op.
+// ops do, or None where it must be the op. forward_rounding and backward_rounding do the same for float32
+// weights beside a bfloat16 input, as if those had been cast.
 void add_direct_calls(py::module_& module);
 
 // Appends the weights. False if one is not a plain, contiguous tensor.

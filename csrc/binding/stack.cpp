@@ -94,7 +94,7 @@ void Stack::check_weights() {
       const WeightShape shape = weight_shape(spec, traits_, which);
       expect(weights[position], WeightName{which, direction, has(kSingleStep) ? -1 : index},
              shape.is_matrix ? Shape{shape.rows, shape.columns} : Shape{shape.columns},
-             arguments_.narrow_weights ? Element::bfloat16 : input.element, input.device);
+             arguments_.weight_element.value_or(input.element), input.device);
     });
   }
 }

@@ -1,6 +1,7 @@
 // A validated call of the ops in schema.h, and its translation into one Layer at a time. Free of torch.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "binding/array.h"
@@ -16,7 +17,8 @@ struct Arguments {
   int64_t cell, flags;
   Array h0, c0, batch_sizes, lengths, reset, dropout_mask, zoneout_seeds;
   double zoneout = 0;
-  bool narrow_weights = false;  // bfloat16 beside a float32 input, in a Stream
+  // Where it is not the input's: bfloat16 in a Stream, or float32 that the kernels round under autocast.
+  std::optional<Element> weight_element;
 };
 
 // The forward op's results, or their gradients.

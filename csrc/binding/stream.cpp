@@ -12,15 +12,15 @@ Stream::Stream(const py::tuple& weights, int64_t cell, int64_t flags, double zon
   if (flags & ~(kBias | kProjection | kPeepholes | kLayerNorm)) fail("a Stream cannot have flags ", flags);
   batch_ = state.sizes[1];
   const int64_t sizes[] = {1, batch_, weights_[0].sizes[1]}, strides[] = {0, 0, 1};
-  arguments_ = {
-      .input = {true, state.data, state.element, kHost, sizes, strides},  // each call gives its own
-      .weights = weights_,
-      .cell = cell,
-      .flags = flags,
-      .h0 = state,
-      .c0 = plain_tensor(c),
-      .zoneout = zoneout,
-      .narrow_weights = state.element == Element::float32 && weights_[0].element == Element::bfloat16};
+  arguments_ = {.input = {true, state.data, state.element, kHost, sizes, strides},  // each call gives its own
+                .weights = weights_,
+                .cell = cell,
+                .flags = flags,
+                .h0 = state,
+                .c0 = plain_tensor(c),
+                .zoneout = zoneout};
+  if (state.element == Element::float32 && weights_[0].element == Element::bfloat16)
+    arguments_.weight_element = Element::bfloat16;
   const Stack stack(arguments_);
   spec_ = stack.spec();
   const int64_t frame_bytes = batch_ * spec_.output_size * size_of(spec_.dtype);

@@ -10,10 +10,6 @@
 namespace fused_rnn::cpu {
 namespace {
 
-Kernels current_kernels(DType dtype) {
-  return instruction_sets()[overrides().instruction_set].kernels(dtype);
-}
-
 // The best of several runs of work(thread), which returns how much it did.
 template <class Work>
 double best_rate(int threads, Work work) {

@@ -102,6 +102,8 @@ bool run_as_wavefront(std::span<const Layer> layers, int pool_size) {
 
 }  // namespace
 
+bool rounds_float_weights() { return current_kernels(DType::bfloat16).matrix->operand == DType::bfloat16; }
+
 void forward(std::span<const Layer> layers, int pool_size) {
   if (layers.size() > 1 && run_as_wavefront(layers, pool_size)) return;
   for (const Layer& layer : layers) {

@@ -9,6 +9,9 @@ namespace fused_rnn::cpu {
 void forward(std::span<const Layer> layers, int pool_size);
 void backward(const Layer& layer, const LayerGradients& gradients, int pool_size);
 
+// Whether a bfloat16 layer may have float32 weights, which are then rounded as they are read.
+bool rounds_float_weights();
+
 // One Share for each of the job's threads.
 template <class ShareType, class... Arguments>
 ShareType* make_shares(const Job& job, Arena& arena, const Arguments&... arguments) {

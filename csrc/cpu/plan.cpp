@@ -127,6 +127,10 @@ Overrides& overrides() {
   return current;
 }
 
+Kernels current_kernels(DType dtype) {
+  return instruction_sets()[overrides().instruction_set].kernels(dtype);
+}
+
 Plan make_plan(const Workload& workload, Threads threads) {
   const Overrides& forced = overrides();
   const Planner planner(workload, forced);

@@ -40,6 +40,7 @@ struct Overrides {
   std::optional<int> wavefront_threads;
 };
 Overrides& overrides();
+Kernels current_kernels(DType dtype);
 
 struct Threads {
   int pool_size;          // torch's setting

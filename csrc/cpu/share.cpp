@@ -45,9 +45,11 @@ Share::Share(const Job& job, Arena& arena, int thread, const Share* leader)
     moments_ =
         leader ? leader->moments_ : Block{arena.allocate(slices_ * slice_stride), row_stride, slice_stride};
   }
+  if (size_of(layer_.directions[0].weights[kWeightIh].dtype) > size_of(spec_.dtype))
+    rounded_vector_ = arena.rows(1, traits_.gates, units_.size, spec_.dtype).gates_as_rows();
   for (int which = 0; which < kWeightCount; ++which) {
     const View& view = layer_.directions[0].weights[which];
-    if (!view || (slices_ == 1 && view.dtype == real_)) continue;
+    if (!view || (slices_ == 1 && view.dtype == real_ && !rounded_vector_)) continue;
     const WeightShape shape = weight_shape(spec_, traits_, which);
     if (!shape.is_matrix)
       vector_copies_[which] = arena.rows(1, shape.columns / spec_.hidden_size, units_.size, real_);
@@ -72,7 +74,9 @@ void Share::enter_direction(int index) {
     vectors_[which].row_stride = 0;
     if (!own) continue;
     const int64_t gates = weight_shape(spec_, traits_, which).columns / spec_.hidden_size;
-    copy(own.gates_as_rows(), weight(which).from_unit(units_.begin).gates_as_rows(), gates, units_.size);
+    const Block given = weight(which).from_unit(units_.begin).gates_as_rows();
+    copy(rounded_vector_, given, gates, units_.size);
+    copy(own.gates_as_rows(), rounded_vector_ ? rounded_vector_ : given, gates, units_.size);
   }
 }
 

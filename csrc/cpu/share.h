@@ -171,7 +171,8 @@ class alignas(128) Share {  // on cache lines of its own, since its thread keeps
 
  private:
   Block vector_copies_[kWeightCount];
-  Block moments_;  // shared: (3 norms * block rows, slices, kMomentCount)
+  Block rounded_vector_;  // on the way there, where the weights are wider than the layer
+  Block moments_;         // shared: (3 norms * block rows, slices, kMomentCount)
   int64_t team_first_rank_, team_rows_, first_rank_ = 0;
   int64_t* index_ = nullptr;
   uint32_t* zoneout_keys_ = nullptr;

@@ -36,7 +36,11 @@ FUSED_INLINE void dot_tile(const Product& product, int64_t row, int64_t column, 
     }
     FUSED_UNROLL
     for (int n = 0; n < Columns; ++n) {
-      if (row == 0) __builtin_prefetch(right_rows[n] + ahead + k * sizeof(Storage));
+      constexpr int bytes = lanes * Operands::per_word * sizeof(Storage);
+      FUSED_UNROLL
+      for (int byte = 0; byte < bytes; byte += 64) {
+        if (row == 0) __builtin_prefetch(right_rows[n] + ahead + k * sizeof(Storage) + byte);
+      }
       V right = Operands::template along_depth<Storage>(right_rows[n], k, part);
       if constexpr (Rows > 1) right = in_register(right);
       FUSED_UNROLL

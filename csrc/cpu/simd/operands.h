@@ -55,20 +55,33 @@ struct PairOperands {
     return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
   }
 
+  // Floats are rounded as they are read.
   template <class Visitor>
-  static FUSED_INLINE void visit_source(DType, Visitor visit) {
-    visit(BFloat16{});
+  static FUSED_INLINE void visit_source(DType source, Visitor visit) {
+    source == DType::float32 ? visit(float{}) : visit(BFloat16{});
   }
 
   template <class Storage, class Count>
   static FUSED_INLINE V along_depth(const char* row, int64_t first, Count count) {
-    return V(read_lanes<Vec<uint16_t>>(row + 2 * first, count));
+    constexpr int lanes = kLanes<float>;
+    if constexpr (kSame<Storage, BFloat16>) {
+      return V(read_lanes<Vec<uint16_t>>(row + 2 * first, count));
+    } else if constexpr (kSame<Count, Full>) {
+      return V(_mm512_cvtne2ps_pbh(load<float>(row, first + lanes, count), load<float>(row, first, count)));
+    } else {
+      return V(_mm512_cvtne2ps_pbh(load<float>(row, first + lanes, int(greater(count - lanes, 0))),
+                                   load<float>(row, first, int(lesser(count, lanes)))));
+    }
   }
 
   template <class Storage, class Count>
   static FUSED_INLINE V across_depth(const char* row, const char* next_row, int64_t first, Count count) {
-    const Words low = zero_extend(read_lanes<Halves>(row + 2 * first, count));
-    return V(next_row ? low | Words(load<float, BFloat16>(next_row, first, count)) : low);
+    const auto words = [&](const char* from) FUSED_LAMBDA {
+      return zero_extend(kSame<Storage, BFloat16>
+                             ? read_lanes<Halves>(from + 2 * first, count)
+                             : Halves(_mm512_cvtneps_pbh(load<float>(from, first, count))));
+    };
+    return V(next_row ? words(row) | words(next_row) << 16 : words(row));
   }
 };
 #endif
