@@ -3,8 +3,10 @@
 import pytest
 import torch
 from accuracy import assert_accurate, assert_same_bits, pytorch_errors
+from namesakes import outcome
 from problems import DTYPES, Trial, dtype_name, each_cell_with
 
+import fused_rnn
 from fused_rnn import _native
 
 _FIELDS = ("direction_teams", "row_teams", "unit_slices", "packed", "chunk_steps", "block_rows")
@@ -96,3 +98,19 @@ def test_the_planner_at_other_thread_counts(threads):
             assert_accurate(problem)
         finally:
             torch.set_num_threads(before)
+
+
+@every_instruction_set
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+@pytest.mark.parametrize("plan", [{"row_teams": 1}, {"row_teams": 3}, {"wavefront_threads": 2}], ids=str)
+def test_channels_first_input_gives_the_bits_of_a_contiguous_one(plan, dtype, instruction_set):
+    layer = fused_rnn.GRU(37, 9, 2, dtype=dtype)
+    input = torch.randn(5, 37, 83, dtype=dtype).permute(2, 0, 1)
+    with _native.force_plan(instruction_set, **plan):
+        for keywords in ({}, {"lengths": [3, 83, 0, 70, 16]}):
+            results = []
+            for x in (input, input.contiguous()):
+                with torch.no_grad():
+                    results.append([layer(x, **keywords)])
+                results[-1].append(outcome(layer, x, **keywords))
+            assert_same_bits(*results)

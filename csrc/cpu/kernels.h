@@ -141,6 +141,8 @@ struct LaneKernels {
   void (*copy)(const Rows& to, const Rows& from, int64_t rows, int64_t units);
   void (*combine)(const Rows& to, const Rows& from, const Rows& factor, bool add, int64_t rows,
                   int64_t units);
+  // to (rows, units) = the transpose of from (units, rows), which has the same type. Writes whole vectors.
+  void (*transpose)(const Block& to, const Block& from, int64_t rows, int64_t units);
   // Moves `sums` into `total`, both reals. What rounding loses stays in `sums`, so it counts next time.
   void (*drain)(const Block& total, const Block& sums, bool total_is_new, int64_t rows, int64_t units);
   // Starts to fetch rows that are about to be written.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/simd/shuffle.h"
 #include "cpu/simd/storage.h"
 
 namespace fused_rnn::cpu {
@@ -47,6 +48,30 @@ void combine(const Rows& to, const Rows& from, const Rows& factor, bool add, int
     visit_storage<Real>(from.block.dtype, [&](auto from_type) {
       combine_typed<Real, decltype(to_type), decltype(from_type)>(to, from, factor, add, rows, units);
     });
+  });
+}
+
+template <class Real>
+void copy_transposed(const Block& given_to, const Block& given_from, int64_t rows, int64_t units) {
+  constexpr int lanes = kLanes<Real>;
+  const Block to = given_to, from = given_from;
+  visit_storage<Real>(to.dtype, [&](auto storage) {
+    using Storage = decltype(storage);
+    for (int64_t unit = 0; unit < units; unit += lanes) {
+      const int width = lesser(lanes, units - unit);
+      for (int64_t row = 0; row < rows; row += lanes) {
+        const int height = lesser(lanes, rows - row);
+        Vec<Real> square[lanes];
+        FUSED_UNROLL
+        for (int i = 0; i < lanes; ++i)
+          square[i] = load<Real, Storage>(from.at(unit + lesser(i, width - 1)), row, height);
+        transpose(square);
+        FUSED_UNROLL
+        for (int i = 0; i < lanes; ++i) {
+          if (i < height) store<Storage>(to.at(row + i), unit, square[i], Full{});
+        }
+      }
+    }
   });
 }
 

@@ -33,6 +33,7 @@ template <class Real>
 constexpr LaneKernels kLaneKernels{
     .copy = copy<Real>,
     .combine = combine<Real>,
+    .transpose = copy_transposed<Real>,
     .drain = drain<Real>,
     .claim = claim,
     .stages = stages<Real>,
