@@ -60,6 +60,17 @@ def test_follows_the_reference(name, batch, precision):
     assert_close((output, stream.state), expected(layer, frames, stored))
 
 
+@pytest.mark.parametrize("batch", [1, 11, 129])
+@pytest.mark.parametrize("name", LAYERS)
+def test_chunks_of_any_lengths_in_any_order(name, batch):
+    """Short chunks share one plan and its buffers. Long ones get their own."""
+    lengths = [2, 32, 1, 33, 23, 24, 7, 1, 2]
+    layer, frames = LAYERS[name]().double(), torch.randn(sum(lengths), batch, 7).double()
+    stream = Stream(layer, batch)
+    output = torch.cat([stream(chunk) for chunk in frames.split(lengths)])
+    torch.testing.assert_close((output, stream.state), expected(layer, frames), rtol=1e-9, atol=1e-9)
+
+
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 @pytest.mark.parametrize(
     "plan", [{"unit_slices": 2}, {"row_teams": 2, "block_rows": 2, "packed": True}], ids=str

@@ -77,6 +77,12 @@ struct Array {
     if (!present) return {};
     return {data, dtype(), 0, dim() > 1 ? strides[dim() - 2] : 0, strides[dim() - 1]};
   }
+  // The input, the output, or something shaped like either.
+  View over_time() const {
+    View view = rows();
+    if (dim() == 3) view.step_stride = strides[0];
+    return view;
+  }
 };
 
 // `name` is anything printable.

@@ -197,12 +197,6 @@ View Stack::as_output(void* data) const {
   return {data, spec_.dtype, sequence_.batch_sizes ? 0 : sequence_.batch * width, width, 1};
 }
 
-View Stack::over_time(const Array& array) const {
-  View view = array.rows();
-  if (array.dim() == 3) view.step_stride = array.strides[0];
-  return view;
-}
-
 View Stack::state(const Array& array, int64_t index, int direction) const {
   View view = array.rows();
   if (array.dim() == 4) view.step_stride = array.strides[0];
@@ -255,7 +249,7 @@ Layer Stack::forward_layer(int64_t index, const Buffers& buffers, int64_t record
     return as_output(above % 2 ? buffers.spare : buffers.results.arrays[kOutput].data);
   };
   Layer result =
-      layer(index, index ? output_of(index - 1) : over_time(arguments_.input), buffers.saved, record_bytes);
+      layer(index, index ? output_of(index - 1) : arguments_.input.over_time(), buffers.saved, record_bytes);
   for (int direction = 0; direction < spec_.directions; ++direction) {
     place_results(result.directions[direction], index, direction, output_of(index), buffers.results);
   }

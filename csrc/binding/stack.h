@@ -76,8 +76,6 @@ class Stack {
 
   // A contiguous buffer shaped like the output.
   View as_output(void* data) const;
-  // The input, the output, or something shaped like either.
-  View over_time(const Array& array) const;
   // Where layer `index`, not the last, keeps its output in `saved`.
   View saved_output(int64_t index, void* saved, int64_t record_bytes) const;
 

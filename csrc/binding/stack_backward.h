@@ -45,12 +45,12 @@ class StackBackward {
   // Calls run(layer, gradients) for each layer, from the top. The batch must not be empty.
   template <class Run>
   void run(Run run) const {
-    View d_above = stack_.over_time(given_.arrays[kOutput]);
+    View d_above = given_.arrays[kOutput].over_time();
     for (int64_t index = stack_.layers() - 1; index >= lowest_; --index) {
-      const View input = index == 0 ? stack_.over_time(stack_.arguments().input)
+      const View input = index == 0 ? stack_.arguments().input.over_time()
                                     : stack_.saved_output(index - 1, saved_, record_bytes_);
       LayerGradients gradients;
-      if (index == 0) gradients.input = stack_.over_time(wanted_[kInput]);
+      if (index == 0) gradients.input = wanted_[kInput].over_time();
       if (index > lowest_) gradients.input = stack_.as_output(between_[index % 2]);
       for (int direction = 0; direction < stack_.spec().directions; ++direction) {
         DirectionGradients& own = gradients.directions[direction];

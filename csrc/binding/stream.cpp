@@ -11,9 +11,7 @@ Stream::Stream(const py::tuple& weights, int64_t cell, int64_t flags, double zon
   }
   if (flags & ~(kBias | kProjection | kPeepholes | kLayerNorm)) fail("a Stream cannot have flags ", flags);
   batch_ = state.sizes[1];
-  const int64_t sizes[] = {1, batch_, weights_[0].sizes[1]}, strides[] = {0, 0, 1};
-  arguments_ = {.input = {true, state.data, state.element, kHost, sizes, strides},  // each call gives its own
-                .weights = weights_,
+  arguments_ = {.weights = weights_,
                 .cell = cell,
                 .flags = flags,
                 .h0 = state,
@@ -21,12 +19,22 @@ Stream::Stream(const py::tuple& weights, int64_t cell, int64_t flags, double zon
                 .zoneout = zoneout};
   if (state.element == Element::float32 && weights_[0].element == Element::bfloat16)
     arguments_.weight_element = Element::bfloat16;
-  const Stack stack(arguments_);
-  spec_ = stack.spec();
-  const int64_t frame_bytes = batch_ * spec_.output_size * size_of(spec_.dtype);
-  frames_.layers =
-      stack.forward_layers(buffers_for(arena_.allocate(frame_bytes), arena_.allocate(frame_bytes)), 0);
-  arguments_.input = {};
+  add_prepared(1);
+  // A longer chunk repays packing the weights again, for a plan of its own.
+  const int64_t short_steps = std::min<int64_t>(32, 256 / std::max<int64_t>(batch_, 1));
+  if (short_steps > 1) add_prepared(short_steps);
+}
+
+void Stream::add_prepared(int64_t steps) {
+  const int64_t sizes[] = {steps, batch_, weights_[0].sizes[1]}, strides[] = {0, 0, 1};
+  Arguments arguments = arguments_;
+  arguments.input = {true,   arguments_.h0.data, arguments_.h0.element, kHost, sizes,
+                     strides};  // each call gives its own
+  const Stack stack(arguments);
+  spec_ = stack.spec(), layers_ = stack.layers();
+  const int64_t bytes = steps * batch_ * spec_.output_size * size_of(spec_.dtype);
+  prepared_.emplace_back(
+      stack.forward_layers(buffers_for(arena_.allocate(bytes), arena_.allocate(bytes)), 0));
 }
 
 Buffers Stream::buffers_for(void* output, void* spare) const {
@@ -55,24 +63,19 @@ py::object Stream::call(py::handle given) {
   };
   Array output, spare;
   py::object result = allocate(output), between_layers;
-  if (steps > 1 && frames_.layers.size() > 1) between_layers = allocate(spare);
+  const auto prepared = std::ranges::lower_bound(prepared_, steps, {}, &cpu::PreparedStack::most_steps);
+  if (prepared == prepared_.end() && layers_ > 1) between_layers = allocate(spare);
 
   if (running_) fail("this Stream is running in another thread; give each thread its own");
   running_ = true;
   const std::unique_ptr<bool, void (*)(bool*)> stop(&running_, [](bool* flag) { *flag = false; });
   const int threads = pool_size();
   {
-    const ReleaseGilIfLong release(spec_, frames_.layers.size(), steps * batch_);
-    steps == 1 ? run_frame(input, output.data, threads)
-               : run_chunk(input, buffers_for(output.data, spare.data), threads);
+    const ReleaseGilIfLong release(spec_, layers_, steps * batch_);
+    prepared != prepared_.end() ? prepared->run(input.over_time(), steps, output.data, threads)
+                                : run_chunk(input, buffers_for(output.data, spare.data), threads);
   }
   return result;
-}
-
-void Stream::run_frame(const Array& frame, void* output, int threads) {
-  frames_.layers.front().input = frame.rows();
-  frames_.layers.back().directions[0].output.data = output;
-  frames_.run(threads);
 }
 
 void Stream::run_chunk(const Array& chunk, const Buffers& buffers, int threads) const {

@@ -18,17 +18,17 @@ class Stream {
 
  private:
   Buffers buffers_for(void* output, void* spare) const;
-  void run_frame(const Array& frame, void* output, int threads);
+  void add_prepared(int64_t steps);
   void run_chunk(const Array& chunk, const Buffers& buffers, int threads) const;
 
   const py::tuple tensors_;
   std::vector<Array> weights_;
   Arguments arguments_;
   Spec spec_;
-  int64_t batch_;
+  int64_t batch_, layers_;
   cpu::Arena arena_;
-  cpu::PreparedStack frames_;
-  bool running_ = false;  // guarded by the GIL
+  std::deque<cpu::PreparedStack> prepared_;  // for frames, and for short chunks
+  bool running_ = false;                     // guarded by the GIL
 };
 
 }  // namespace fused_rnn::binding

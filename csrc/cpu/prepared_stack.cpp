@@ -19,18 +19,30 @@ PreparedStack::Preparation::Preparation(const std::vector<Layer>& layers, Thread
   between_layers.emplace(arena, threads);
 }
 
-void PreparedStack::run(int pool_size) {
-  if (!prepared_ || prepared_->pool_size != pool_size) prepared_.emplace(layers, Threads{pool_size});
+void PreparedStack::set_steps(int64_t steps) {
+  for (Layer& layer : layers_)
+    layer.sequence.steps = steps, layer.sequence.tokens = steps * layer.sequence.batch;
+}
+
+void PreparedStack::run(const View& input, int64_t steps, void* output, int pool_size) {
+  layers_.front().input = input;
+  layers_.back().directions[0].output.data = output;
+  const auto prepare = [&](Threads threads) {
+    set_steps(most_steps_);
+    prepared_.emplace(layers_, threads);
+  };
+  if (!prepared_ || prepared_->pool_size != pool_size) prepare({pool_size});
   while (true) {
+    set_steps(steps);
     const Preparation& prepared = *prepared_;
     const int granted = run_together(prepared.threads, pool_size, [&](int thread) {
-      for (size_t layer = 0; layer < layers.size(); ++layer) {
+      for (size_t layer = 0; layer < layers_.size(); ++layer) {
         if (layer > 0) prepared.between_layers->for_member(thread).meet();
         if (thread < prepared.jobs[layer].plan.threads()) prepared.shares[layer][thread].run();
       }
     });
     if (granted >= prepared.threads) return;
-    prepared_.emplace(layers, Threads{pool_size, granted});
+    prepare({pool_size, granted});
   }
 }
 

@@ -9,10 +9,12 @@ namespace fused_rnn::cpu {
 
 class PreparedStack {
  public:
-  // Between runs, only the Views' addresses and row strides may change, and the weights not at all.
-  std::vector<Layer> layers;
+  // The layers have the most steps that a run may have. Their weights must never change.
+  explicit PreparedStack(std::vector<Layer> layers)
+      : layers_(std::move(layers)), most_steps_(layers_[0].sequence.steps) {}
 
-  void run(int pool_size);
+  int64_t most_steps() const { return most_steps_; }
+  void run(const View& input, int64_t steps, void* output, int pool_size);
 
  private:
   struct Preparation {
@@ -25,6 +27,11 @@ class PreparedStack {
     int pool_size, threads = 1;
     std::optional<Barrier> between_layers;
   };
+
+  void set_steps(int64_t steps);
+
+  std::vector<Layer> layers_;
+  const int64_t most_steps_;
   std::optional<Preparation> prepared_;
 };
 
