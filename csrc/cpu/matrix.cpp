@@ -91,6 +91,7 @@ void Matrix::multiply_by_panel(const Product& product) {
     for (int64_t unit = 0; unit < units; unit += width) {
       const int64_t column = gate * units + unit, next = unit + width < units ? unit + width : 0;
       Product part = product;
+      part.a_is_distant &= column == 0;
       part.c = product.c.from_unit(column);
       part.columns = std::min(width, units - unit);
       if (product.bias) part.bias += column * size_of(product.c.dtype);

@@ -20,10 +20,8 @@ struct Tile {
   const char* const* next_rows;  // kTileRows rows of a
 };
 
-enum TileKind { kPlainTile, kTransposedTile, kFetchingTile, kTileKinds };  // the last prefetches next_rows
-
-// Lower tiles are bound by their loads, and have no time to prefetch.
-constexpr bool is_tall(int rows) { return 2 * rows > kTileRows; }
+// The last two are plain tiles that also prefetch: `ahead`, or `next_rows`.
+enum TileKind { kPlainTile, kTransposedTile, kLookaheadTile, kNextRowsTile, kTileKinds };
 
 template <class Operands, int Rows, int Vectors, TileKind Kind>
 void multiply_tile(const Tile& tile) {
@@ -37,8 +35,8 @@ void multiply_tile(const Tile& tile) {
   const char *a[Rows], *b = tile.b;
   FUSED_UNROLL
   for (int r = 0; r < Rows; ++r) a[r] = transposed ? tile.a[0] + r * sizeof(Real) : tile.a[r];
-  const char* ahead = tile.ahead;
-  const int64_t ahead_stride = tile.ahead_stride;
+  [[maybe_unused]] const char* ahead = Kind == kLookaheadTile ? tile.ahead : nullptr;
+  [[maybe_unused]] const int64_t ahead_stride = Kind == kLookaheadTile ? tile.ahead_stride : 0;
 
   int64_t along = 0;
   const int64_t a_stride = tile.a_stride, b_stride = tile.b_stride;
@@ -57,8 +55,8 @@ void multiply_tile(const Tile& tile) {
       for (int v = 0; v < Vectors; ++v) sum[r][v] = Operands::multiply_add(sum[r][v], left, right[v]);
     }
 
-    if constexpr (Kind == kPlainTile && is_tall(Rows)) __builtin_prefetch(ahead, 0, 2), ahead += ahead_stride;
-    if (Kind == kFetchingTile && along % 64 == 0) {
+    if constexpr (Kind == kLookaheadTile) __builtin_prefetch(ahead, 0, 2), ahead += ahead_stride;
+    if (Kind == kNextRowsTile && along % 64 == 0) {
       FUSED_UNROLL
       for (int r = 0; r < kTileRows; ++r) __builtin_prefetch(tile.next_rows[r] + along, 0, 2);
     }
@@ -104,8 +102,11 @@ struct TileTable {
   constexpr void fill() {
     constexpr int r = Rows - 1, v = Vectors - 1;
     kernels[kPlainTile][r][v] = multiply_tile<Operands, Rows, Vectors, kPlainTile>;
-    kernels[kFetchingTile][r][v] = multiply_tile < Operands, Rows, Vectors,
-    is_tall(Rows) ? kFetchingTile : kPlainTile > ;
+    constexpr bool tall = 2 * Rows > kTileRows;  // lower tiles are bound by loads, and have none to spare
+    constexpr TileKind lookahead = tall ? kLookaheadTile : kPlainTile,
+                       next = tall ? kNextRowsTile : kPlainTile;
+    kernels[kLookaheadTile][r][v] = multiply_tile<Operands, Rows, Vectors, lookahead>;
+    kernels[kNextRowsTile][r][v] = multiply_tile<Operands, Rows, Vectors, next>;
     if constexpr (Vectors <= kPanelVectors)
       kernels[kTransposedTile][r][v] = multiply_tile<Operands, Rows, Vectors, kTransposedTile>;
     if constexpr (Vectors < widest_tile(Rows)) {
@@ -127,11 +128,13 @@ class Prefetcher {
     stride_ = lesser(64, ceil_div(stride_, greater(words, 1)));
   }
 
-  FUSED_INLINE void assign(Tile& tile) {
+  // False once everything has been dealt out.
+  FUSED_INLINE bool assign(Tile& tile) {
     if (current_.bytes <= 0 && next_ < end_) current_ = *next_++;
-    tile.ahead = current_.bytes > 0 ? current_.data : tile.c;
-    tile.ahead_stride = current_.bytes > 0 ? stride_ : 0;
-    current_.data += tile.depth * tile.ahead_stride, current_.bytes -= tile.depth * tile.ahead_stride;
+    if (current_.bytes <= 0) return false;
+    tile.ahead = current_.data, tile.ahead_stride = stride_;
+    current_.data += tile.depth * stride_, current_.bytes -= tile.depth * stride_;
+    return true;
   }
 
  private:
@@ -179,16 +182,17 @@ void multiply(const Product& product, const Panels& b) {
       tile.b = (whole ? b.data + panel * b.panel_stride : b.tail) + k * tile.b_stride;
       tile.c = product.c.at(row) + offset;
       tile.addend = accumulate ? tile.c : product.bias ? product.bias + offset : nullptr;
-      const bool fetches = product.a_is_distant && i == 0 && k == 0;
-      if (fetches) {
+      TileKind kind = kPlainTile;
+      if (transposed) {
+        kind = kTransposedTile;
+        if (accumulate) prefetch_tile(tile, height, vectors);
+      } else if (product.a_is_distant && i == 0 && k == 0) {
+        kind = kNextRowsTile;
         tile.next_rows = product.a_rows + row + height;
-      } else {
-        prefetcher.assign(tile);
+      } else if (prefetcher.assign(tile)) {
+        kind = kLookaheadTile;
       }
-      if (transposed && accumulate) prefetch_tile(tile, height, vectors);
-      table.kernels[transposed ? kTransposedTile
-                    : fetches  ? kFetchingTile
-                               : kPlainTile][height - 1][vectors - 1](tile);
+      table.kernels[kind][height - 1][vectors - 1](tile);
     }
   };
   if (rows <= kTileRows && depth <= b.depth_block) {
