@@ -18,7 +18,7 @@ BEGIN, END = "<!-- results: written by python -m bench.report -->", "<!-- end of
 CHARTED = {
     "training": "Training",
     "inference": "Inference",
-    "stream": "Stream, per frame",
+    "stream": "Stream",
 }
 PEER_NAMES = {"torch": "torch.nn", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 LONGEST_TABLE = 60  # a longer one is summarised

@@ -34,7 +34,12 @@ class WrongResult(Exception):
 def measure(case: Case, settings: Settings, baseline: Case | None = None, repeats: int = 1) -> Row:
     """The baseline is our own time for `repeats` calls of another case."""
     torch.set_num_threads(4 * usable_cores() if case.variant == "oversubscribed" else settings.threads)
-    with torch.inference_mode(not case.training):
+    # Around all the calls, and not in inference mode, so that torch.nn casts its weights only once.
+    cast = case.variant == "autocast"
+    with (
+        torch.autocast(settings.device, enabled=cast),
+        torch.no_grad() if cast else torch.inference_mode(not case.training),
+    ):
         calls = _checked_calls(Workload(case, settings.device), settings)
         if baseline:
             calls["baseline"] = Workload(baseline, settings.device).ours()
@@ -47,7 +52,7 @@ def measure(case: Case, settings: Settings, baseline: Case | None = None, repeat
         ours=microseconds.pop("ours"),
         baseline=repeats * microseconds.pop("baseline") if baseline else None,
         peers=microseconds,
-        limit=1e6 * limits.least_seconds(case, settings.device, settings.threads),
+        limit=None if cast else 1e6 * limits.least_seconds(case, settings.device, settings.threads),
     )
 
 
@@ -81,7 +86,8 @@ def _seeded(call: Call) -> list[torch.Tensor]:
 
 def _check(name: str, call: Call, expected: list[torch.Tensor], case: Case, device: str) -> None:
     """A guard against timing the wrong work. The tests hold the tight bounds."""
-    tolerance = {"bfloat16": 1e-1, "float16": 2e-2}.get(case.dtype, 2e-2 if device == "cuda" else 1e-3)
+    dtype = "bfloat16" if case.variant == "autocast" else case.dtype
+    tolerance = {"bfloat16": 1e-1, "float16": 2e-2}.get(dtype, 2e-2 if device == "cuda" else 1e-3)
     for index, (result, wanted) in enumerate(zip(_seeded(call), expected, strict=True)):
         error = ((result - wanted).norm() / wanted.norm().clamp_min(1e-30)).item()
         if not error <= tolerance:

@@ -7,7 +7,7 @@ from bench import integration, memory, speed
 from bench.cases import CELLS, CLEANRL, Case, grid, published, random_shapes
 from bench.results import Row
 from bench.speed import Settings
-from bench.workloads import OPTIONS, has_option
+from bench.workloads import INTERFACES, OPTIONS, has_option
 
 MODES = ("training", "inference")
 
@@ -59,6 +59,16 @@ def _frames(shapes: Shapes, mode: str) -> list[Case]:
     if mode == "cell":
         frames = [replace(case, layers=1) for case in frames]
     return [replace(case, mode=mode) for case in dict.fromkeys(frames)]
+
+
+def _stream(shapes: Shapes) -> list[Case]:
+    chunks = _square((4, 1, 64), (4, 1, 256), (16, 1, 128), (8, 4, 512))
+    return _frames(shapes, "stream") + ([] if shapes.custom else shapes.choose(chunks, ["stream"]))
+
+
+def _interfaces(shapes: Shapes) -> list[Case]:
+    sizes = _square((1, 1, 64), (1, 16, 512), (100, 16, 128), cells=["lstm", "gru"]) + shapes.random()[:6]
+    return [replace(case, variant=way) for way in INTERFACES for case in shapes.choose(sizes, ["inference"])]
 
 
 def _bfloat16(shapes: Shapes) -> list[Case]:
@@ -122,12 +132,13 @@ SUITES = {
         "Single steps", lambda shapes: _frames(shapes, "cell") + _frames(shapes, "inference"), devices=CPU
     ),
     "stream": Suite(
-        "Stream, per frame",
-        lambda shapes: _frames(shapes, "stream"),
+        "Stream",
+        _stream,
         peers=("onnxruntime",),
         devices=CPU,
         dtypes=("float32",),
     ),
+    "interfaces": Suite("Other ways to call a layer", _interfaces, devices=CPU, dtypes=("float32",)),
     "bfloat16": Suite(
         "bfloat16",
         _bfloat16,

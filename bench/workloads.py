@@ -24,6 +24,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "reset_before": {"reset_after": False},
 }
 OPTIONS = ("reset", "lengths", "packed", "return_states", *_ARGUMENTS)
+INTERFACES = ("functional", "batch_first", "channels_first", "packed", "autocast")
 RANDOM_OPTIONS = ("recurrent_dropout", "zoneout")
 _IN_THE_WEIGHTS = ("peephole", "layer_norm")  # the functions read these from the weights' names
 
@@ -58,8 +59,14 @@ class Workload:
     def ours(self) -> Call:
         if self.case.mode == "stream":
             stream = fused_rnn.Stream(self.layer, self.case.batch)
-            frame = self.input[0].numpy()
-            return lambda: stream(frame)
+            frames = self.input.squeeze(0).numpy()
+            return lambda: stream(frames)
+        if self.case.variant == "functional":
+            function, weights = (
+                getattr(fused_rnn.functional, self.case.cell),
+                dict(self.layer.named_parameters()),
+            )
+            return self._call(self.layer, lambda: function(self.input, weights, self.state)[0])
         keywords = {
             "reset": {"reset": self.reset},
             "lengths": {"lengths": self.lengths.to(self.like["device"])},
@@ -95,12 +102,17 @@ class Workload:
             name += "Cell"
         else:
             arguments = {"num_layers": case.layers, "bidirectional": case.directions == 2, **arguments}
+            arguments["batch_first"] = case.variant == "batch_first"
         return getattr(package, name)(case.inputs, case.hidden, **arguments, **self.like).train(case.training)
 
     def _sequence(self, width: int) -> Any:
         values = torch.randn(self.case.steps, self.case.batch, width, **self.like)
         if self.case.variant == "packed":
             return pack_padded_sequence(values, self.lengths, enforce_sorted=False)
+        if self.case.variant == "batch_first":
+            return values.transpose(0, 1).contiguous()
+        if self.case.variant == "channels_first":  # as a convolution leaves it
+            return values.permute(1, 2, 0).contiguous().permute(2, 0, 1)
         return values[0] if self.case.mode == "cell" else values
 
     def _initial_state(self) -> loops.State | None:
