@@ -87,13 +87,18 @@ def run_unbatched_step(engine: Engine, call: Call) -> list[Tensor]:
 def _run_packed(engine: Engine, call: Call, packed: PackedSequence, noise: Noise | None) -> list[Any]:
     order, inverse = packed.sorted_indices, packed.unsorted_indices
     if order is not None and call.h0 is not None:
-        _checks.check_ahead(call)  # reordering would hide a state with too many rows
+        if not (_modes.is_eager() and _has_rows(call.h0, order) and _has_rows(call.c0, order)):
+            _checks.check_ahead(call)  # reordering would hide a state with too many rows
         c0 = None if call.c0 is None else call.c0.index_select(1, order)
         call = call._replace(h0=call.h0.index_select(1, order), c0=c0)
     output, *state = _run_noisy(engine, call, noise)
     if inverse is not None:
         state = [part.index_select(1, inverse) for part in state]
     return [PackedSequence(output, packed.batch_sizes, order, inverse), *state]
+
+
+def _has_rows(state: Tensor | None, order: Tensor) -> bool:
+    return state is None or (state.shape[1:-1] == order.shape and state.device == order.device)
 
 
 def _run_unbatched(

@@ -5,13 +5,11 @@
 namespace fused_rnn::cpu {
 
 const Layer& with_units_adjacent(const Layer& layer, Arena& arena, int threads, int pool_size) {
-  // The copy is to fit the working space that is kept between calls.
-  constexpr int64_t kFewest = 8, kMostBytes = 32 << 20, kStepsAtOnce = 64;
+  constexpr int64_t kFewest = 8, kStepsAtOnce = 64;
   const View& input = layer.input;
   const int64_t steps = layer.sequence.steps, batch = layer.sequence.batch, units = layer.spec.input_size;
   if (input.step_stride != 1 || input.unit_stride <= 1 || std::min(steps, units) < kFewest) return layer;
   const int64_t size = size_of(input.dtype);
-  if (double(steps) * batch * units * size > kMostBytes) return layer;
 
   // Batch first, so that each thread writes memory of its own.
   const Block rows = arena.rows(batch * steps, 1, units, input.dtype);
