@@ -96,7 +96,7 @@ class FusedStack(torch.autograd.Function):
         *weights: Tensor,
     ) -> tuple[Tensor, ...]:
         cell, flags, sequence, dtype = settings
-        arguments = input, weights, cell, flags | _schema.SAVE, h0, c0, *sequence
+        arguments: Any = input, weights, cell, flags | _schema.SAVE, h0, c0, *sequence
         results = run_kernels(*arguments) if dtype is None else run_cast_kernels(dtype, *arguments)
         saved = results[-1] if flags & _schema.SAVE else results.pop()
         sequence += _NO_SEQUENCE[len(sequence) :]
@@ -160,7 +160,8 @@ def _fused_gradients(
     if call.cell != _schema.LSTM:
         slots.insert(2, None)  # c_n
     slots += [None] * (5 - len(slots))
-    rest, is_direct = (call.cell, call.flags | _schema.SAVE, *call[4:], saved, *slots), not is_watched()
+    rest = call.cell, call.flags | _schema.SAVE, *call[4:], saved, *slots
+    is_direct = not is_watched()
     if dtype and is_direct and (gradients := _backward_rounding(call.input, call.weights, *rest, needs)):
         return gradients
     arguments = call.input, _modes.autocast(call.weights, dtype), *rest

@@ -21,7 +21,7 @@ class FusedCell(FusedModule, nn.RNNCellBase):
         return _schema.SINGLE_STEP | _schema.BIAS
 
     def _without_none(self, weights: Any) -> tuple[Sequence[Tensor], int]:
-        """The ops' weights and flags, where either bias may be None."""
+        """The ops' weights and flags, with None gone from the biases."""
         if weights[2] is None and weights[3] is None:
             return [*weights[:2], *weights[4:]], self._flags & ~_schema.BIAS
         bias = weights[2] if weights[3] is None else weights[3]

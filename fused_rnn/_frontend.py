@@ -98,7 +98,9 @@ def _run_packed(engine: Engine, call: Call, packed: PackedSequence, noise: Noise
 
 
 def _has_rows(state: Tensor | None, order: Tensor) -> bool:
-    return state is None or (state.shape[1:-1] == order.shape and state.device == order.device)
+    if not isinstance(state, Tensor):
+        return state is None
+    return state.shape[1:-1] == order.shape and state.device == order.device
 
 
 def _run_unbatched(

@@ -102,9 +102,17 @@ def test_the_planner_at_other_thread_counts(threads):
 
 @every_instruction_set
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
-@pytest.mark.parametrize("plan", [{"row_teams": 1}, {"row_teams": 3}, {"wavefront_threads": 2}], ids=str)
-def test_channels_first_input_gives_the_bits_of_a_contiguous_one(plan, dtype, instruction_set):
-    layer = fused_rnn.GRU(37, 9, 2, dtype=dtype)
+@pytest.mark.parametrize(
+    ("plan", "options"),
+    [
+        ({"row_teams": 2, "block_rows": 2}, {"bidirectional": True}),
+        ({"unit_slices": 2}, {"bidirectional": True, "recompute": True}),
+        ({"wavefront_threads": 2}, {"num_layers": 2}),
+    ],
+    ids=str,
+)
+def test_channels_first_input_gives_the_bits_of_a_contiguous_one(plan, options, dtype, instruction_set):
+    layer = fused_rnn.GRU(37, 19, dtype=dtype, **options)
     input = torch.randn(5, 37, 83, dtype=dtype).permute(2, 0, 1)
     with _native.force_plan(instruction_set, **plan):
         for keywords in ({}, {"lengths": [3, 83, 0, 70, 16]}):

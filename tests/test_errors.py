@@ -109,6 +109,11 @@ def test_c_is_checked_apart_from_h():
     assert_refused_alike(*pair("LSTM", proj_size=2), (zeros(6, 4, 3), state("LSTM", 1, 4, 2)))
 
 
+def test_a_packed_call_names_a_state_that_is_no_tensor():
+    with pytest.raises(TypeError, match="hx must be a tensor, got tuple"):
+        build(fused_rnn, "GRU")(packed(), state("LSTM", 1, 4, 5))
+
+
 def test_unknown_nonlinearity():
     assert_refused_alike(*pair("RNNCell", nonlinearity="gelu"), (zeros(4, 3),))
     with pytest.raises(ValueError, match="Unknown nonlinearity 'gelu'"):

@@ -6,7 +6,8 @@ Stream::Stream(const py::tuple& weights, int64_t cell, int64_t flags, double zon
                const py::object& c)
     : tensors_(py::make_tuple(weights, h, c)) {
   const Array state = plain_tensor(h);
-  if (!read_weights(weights, weights_) || weights_.empty() || weights_[0].dim() != 2 || state.dim() != 3) {
+  if (!read_weights(weights, weights_) || weights_.empty() || weights_[0].dim() != 2 || state.dim() != 3 ||
+      state.empty()) {
     fail("a Stream needs plain CPU tensors");
   }
   if (flags & ~(kBias | kProjection | kPeepholes | kLayerNorm)) fail("a Stream cannot have flags ", flags);
@@ -19,22 +20,21 @@ Stream::Stream(const py::tuple& weights, int64_t cell, int64_t flags, double zon
                 .zoneout = zoneout};
   if (state.element == Element::float32 && weights_[0].element == Element::bfloat16)
     arguments_.weight_element = Element::bfloat16;
-  add_prepared(1);
-  // A longer chunk repays packing the weights again, for a plan of its own.
-  const int64_t short_steps = std::min<int64_t>(32, 256 / std::max<int64_t>(batch_, 1));
-  if (short_steps > 1) add_prepared(short_steps);
-}
-
-void Stream::add_prepared(int64_t steps) {
-  const int64_t sizes[] = {steps, batch_, weights_[0].sizes[1]}, strides[] = {0, 0, 1};
+  // Each call gives its own input.
+  int64_t sizes[] = {1, batch_, weights_[0].sizes[1]};
+  const int64_t strides[] = {0, 0, 1};
   Arguments arguments = arguments_;
-  arguments.input = {true,   arguments_.h0.data, arguments_.h0.element, kHost, sizes,
-                     strides};  // each call gives its own
+  arguments.input = {true, state.data, state.element, kHost, sizes, strides};
   const Stack stack(arguments);
   spec_ = stack.spec(), layers_ = stack.layers();
-  const int64_t bytes = steps * batch_ * spec_.output_size * size_of(spec_.dtype);
-  prepared_.emplace_back(
-      stack.forward_layers(buffers_for(arena_.allocate(bytes), arena_.allocate(bytes)), 0));
+
+  // A longer chunk repays packing the weights again, for a plan of its own.
+  const int64_t short_steps = std::clamp<int64_t>(256 / batch_, 1, 32);
+  const int64_t bytes = short_steps * batch_ * spec_.output_size * size_of(spec_.dtype);
+  const Buffers buffers = buffers_for(arena_.allocate(bytes), arena_.allocate(bytes));
+  prepared_.emplace_back(stack.forward_layers(buffers, 0));
+  sizes[0] = short_steps;
+  if (short_steps > 1) prepared_.emplace_back(Stack(arguments).forward_layers(buffers, 0));
 }
 
 Buffers Stream::buffers_for(void* output, void* spare) const {

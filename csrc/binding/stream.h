@@ -18,7 +18,7 @@ class Stream {
 
  private:
   Buffers buffers_for(void* output, void* spare) const;
-  void add_prepared(int64_t steps);
+
   void run_chunk(const Array& chunk, const Buffers& buffers, int threads) const;
 
   const py::tuple tensors_;

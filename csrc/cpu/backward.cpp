@@ -81,7 +81,6 @@ void BackwardShare::run() {
 
 void BackwardShare::run_block() {
   h_mask_ = rows_of(direction_->dropout_mask, outputs_.begin);
-  input_ = timeline_of(layer_.input, 0);
   d_input_ = timeline_of(targets_->input, inputs_.begin);
   d_output_ = timeline_of(given_->output, outputs_.begin);
   d_h_states_ = timeline_of(given_->h_states, outputs_.begin);

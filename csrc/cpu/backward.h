@@ -62,10 +62,10 @@ class BackwardShare : private Share {
   Block d_h_, d_c_, d_old_h_, d_old_c_, d_unprojected_, d_link_, d_masked_;
   Block d_a_, d_e_, d_projected_;  // shared operands, with a row for each token of the chunk
   Block own_d_a_, own_d_e_;        // this slice as reals, where those cannot take it directly
-  Block sums_[kWeightCount];       // the vectors' gradients within a chunk
+  Block sums_[kWeightCount];       // what has yet to be added to the vectors' gradients
   Stage stage_, adjoint_;          // a step changes only what moves with time
   Lookahead lookahead_;
-  Timeline input_, d_input_, d_output_, d_h_states_, d_c_states_;
+  Timeline d_input_, d_output_, d_h_states_, d_c_states_;
   Rows h_mask_;
 
   Range inputs_;  // this slice of I

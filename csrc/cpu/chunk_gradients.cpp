@@ -46,8 +46,7 @@ void BackwardShare::finish_chunk(const Chunk& chunk) {
 
   if (inputs_.size > 0) write_input_gradient(chunk);
   if (wanted[kWeightIh]) {
-    gather_operand(chunk, chunk.begin, spec_.input_size, {},
-                   [&](int64_t t, int64_t) { return input_.at(t); });
+    gather_operand(chunk, chunk.begin, spec_.input_size, {}, [&](int64_t t, int64_t) { return input_at(t); });
     add_matrix_gradient(kWeightIh, 0, traits_.gates * hidden, d_a_);
   }
   if (wanted[kWeightHh]) {

@@ -5,17 +5,18 @@ namespace fused_rnn::cpu {
 ForwardShare::ForwardShare(const Job& job, Arena& arena, int thread, const ForwardShare* leader)
     : Share(job, arena, thread, leader) {
   const int64_t hidden = spec_.hidden_size, units = units_.size;
-  const auto weights = [&](int64_t depth, int64_t gates, int64_t columns, Packing packing, int64_t rows = 0) {
-    const Matrix::Shape shape{depth, gates * columns, slices_ == 1 ? 1 : gates,
-                              rows ? rows : job.plan.block_rows};  // whole gates are adjacent
-    return Matrix(arena, products_, Matrix::Layout::along_depth, shape, spec_.dtype, packing);
-  };
-  const Packing packed = job.plan.pack_recurrent;
-  input_weights_ =
-      weights(spec_.input_size, traits_.gates, units, job.plan.pack_input, capacity(job.plan.chunk_steps));
-  recurrent_weights_ = weights(spec_.output_size, traits_.first_gates, units, packed);
-
   const int64_t tokens = capacity(job.plan.chunk_steps);
+  const auto matrix = [&](int64_t depth, int64_t gates, int64_t columns, int64_t rows, Packing packing) {
+    const int64_t runs = slices_ == 1 ? 1 : gates;  // whole gates are adjacent
+    return Matrix(arena, products_, Matrix::Layout::along_depth, {depth, gates * columns, runs, rows},
+                  spec_.dtype, packing);
+  };
+  const auto step_weights = [&](int64_t depth, int64_t gates, int64_t columns) {
+    return matrix(depth, gates, columns, job.plan.block_rows, job.plan.pack_recurrent);
+  };
+  input_weights_ = matrix(spec_.input_size, traits_.gates, units, tokens, job.plan.pack_input);
+  recurrent_weights_ = step_weights(spec_.output_size, traits_.first_gates, units);
+
   // Dot products read x in whole vectors, again and again, and those should not straddle cache lines.
   const bool straddles = job.plan.pack_input == Packing::none && spec_.input_size % products_.lanes != 0;
   if (spec_.dtype == operand_ && layer_.input.unit_stride == 1 && !straddles &&
@@ -39,12 +40,12 @@ ForwardShare::ForwardShare(const Job& job, Arena& arena, int thread, const Forwa
     stage_.link = real_rows(arena, 1, units);
   }
   if (traits_.link == Link::product) {
-    link_weights_ = weights(hidden, 1, units, packed);
+    link_weights_ = step_weights(hidden, 1, units);
     linked_ = real_rows(arena, 1, units);
     link_exchange_ = make_exchange(arena, hidden, leader ? &leader->link_exchange_ : nullptr);
   }
   if (spec_.projection) {
-    projection_weights_ = weights(hidden, 1, outputs_.size, packed);
+    projection_weights_ = step_weights(hidden, 1, outputs_.size);
     stage_.next_h = real_rows(arena, 1, units);
     projection_exchange_ = make_exchange(arena, hidden, leader ? &leader->projection_exchange_ : nullptr);
   }
@@ -127,7 +128,7 @@ void ForwardShare::copy_state(const Block& checkpoint, bool restore) const {
 
 void ForwardShare::run_steps(int64_t begin, int64_t end, const Block& replayed) {
   h_mask_ = rows_of(direction_->dropout_mask, outputs_.begin);
-  input_ = timeline_of(layer_.input, 0);
+
   output_ = timeline_of(direction_->output, outputs_.begin);
   const Timeline h_states = timeline_of(direction_->h_states, outputs_.begin);
   const Timeline c_states = timeline_of(direction_->c_states, units_.begin);
@@ -156,7 +157,7 @@ int64_t ForwardShare::hoist_chunk(int64_t begin, int64_t limit) {
   do {
     for (const int64_t stop = std::min(end + stride, limit); end < stop; ++end) {
       const int64_t t = time(end), rows = alive(t);
-      const Rows x = input_.at(t);
+      const Rows x = input_at(t);
       for (int64_t row = 0; x_rows_ && row < rows; ++row) x_rows_[tokens + row] = x.at(row);
       if (x_) copy(x_.from_row(tokens), x, rows, spec_.input_size);
       tokens += rows;
@@ -194,7 +195,6 @@ const Lookahead* ForwardShare::look_ahead(int64_t step, int64_t rows) {
   const int64_t later = step + job_.plan.chunk_steps;
   lookahead_.count = 0;
   look_at_records(lookahead_, time(step));
-
   if (x_ && later < sequence_.steps)
     look_at(lookahead_, input_.at(time(later)), alive(time(later)), spec_.input_size);
   return &lookahead_;

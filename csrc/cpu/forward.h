@@ -50,7 +50,7 @@ class ForwardShare : private Share {
   Block linked_;
   Stage stage_;  // a step changes only what moves with time
   Exchange h_exchange_, link_exchange_, projection_exchange_;
-  Timeline input_, output_;
+  Timeline output_;
   Rows h_mask_;
   Lookahead lookahead_;
 };

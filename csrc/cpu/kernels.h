@@ -71,7 +71,6 @@ struct Lookahead {
 struct Product {
   Block c, a;
   int64_t rows, columns, depth;
-
   const char* bias = nullptr;
   bool accumulate = false;
   bool a_transposed = false;            // a's rows run along the depth

@@ -12,7 +12,8 @@ constexpr int64_t kDistantBytes = 3 << 20;
 
 int64_t word_bytes(const MatrixKernels& kernels) { return size_of(kernels.operand) * kernels.per_word; }
 
-// A last panel of one vector is bound by loads, so small matrices that would have one use narrower panels.
+// Few rows get wider panels, all about alike. Otherwise a last panel of one vector is bound by loads, so
+// small matrices that would have one use narrower panels.
 int64_t panel_vectors(const MatrixKernels& kernels, int64_t columns, int64_t rows) {
   const int64_t vectors = ceil_div(columns, kernels.lanes), widest = kernels.widest_tile(rows);
   if (widest > kernels.panel_vectors) return ceil_div(vectors, ceil_div(vectors, widest));
@@ -62,13 +63,13 @@ Panels Matrix::packed_panels(int64_t columns) const {
 
 void Matrix::prepare() {
   const MatrixKernels& kernels = *kernels_;
-  const auto [depth, columns, gates, most_rows] = shape_;
+  const int64_t depth = shape_.depth, columns = shape_.columns;
   panels_ = packed_panels(columns);
   prepared_ = true;
   const int64_t width = panels_.vectors * kernels.lanes, tail = panels_.tail_columns;
   if (packing_ == Packing::whole) {
     if (layout_ == Layout::along_depth)
-      return kernels.pack_rows(storage_, source_, depth, columns, width, gates);
+      return kernels.pack_rows(storage_, source_, depth, columns, width, shape_.gates);
     return kernels.pack(storage_, source_, depth, columns, width);
   }
   const bool cached = layout_ == Layout::cached_across_depth;

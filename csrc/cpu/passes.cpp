@@ -3,7 +3,6 @@
 #include <deque>
 
 #include "cpu/backward.h"
-#include "cpu/channels_first.h"
 
 namespace fused_rnn::cpu {
 namespace {
@@ -21,8 +20,7 @@ void run_planned(const Layer& layer, int pool_size, Run run) {
   const TokenOrder order(layer.sequence, arena);
   const Workload workload = workload_of(layer, order);
   for (Threads threads{pool_size};;) {
-    const Plan plan = make_plan(workload, threads);
-    const Job job(with_units_adjacent(layer, arena, plan.threads(), pool_size), order, plan);
+    const Job job(layer, order, make_plan(workload, threads));
     threads.granted = run(job, arena);
     if (threads.granted >= job.plan.threads()) return;
   }
@@ -84,9 +82,8 @@ bool run_as_wavefront(std::span<const Layer> layers, int pool_size) {
   std::deque<Job> jobs;
   std::vector<ForwardShare*> shares;
   for (size_t i = 0; i < layers.size(); ++i) {
-    const Layer& layer =
-        i > 0 ? layers[i] : with_units_adjacent(layers[0], arena, wavefront.threads, pool_size);
-    shares.push_back(make_shares<ForwardShare>(jobs.emplace_back(layer, order, wavefront.plans[i]), arena));
+    shares.push_back(
+        make_shares<ForwardShare>(jobs.emplace_back(layers[i], order, wavefront.plans[i]), arena));
   }
   const Barrier tick(arena, wavefront.threads);
   const int64_t steps = layers[0].sequence.steps, window = wavefront.window_steps;

@@ -2,6 +2,8 @@
 
 namespace fused_rnn::cpu {
 
+constexpr int64_t kWindowSteps = 16;
+
 Job::Job(const Layer& layer, const TokenOrder& order, const Plan& plan)
     : layer(layer),
       order(order),
@@ -38,6 +40,9 @@ Share::Share(const Job& job, Arena& arena, int thread, const Share* leader)
 
   const int64_t rows = job.plan.block_rows;
   if (job.order.reordered()) index_ = arena.allocate<int64_t>(rows);
+  if (layer_.input.step_stride == 1 && layer_.input.unit_stride > 1 &&
+      std::min(sequence_.steps, spec_.input_size) >= 8)
+    window_ = arena.rows(rows * kWindowSteps, 1, spec_.input_size, spec_.dtype);
   if (layer_.zoneout > 0) zoneout_keys_ = arena.allocate<uint32_t>(rows);
   if (spec_.layer_norm) {
     const int64_t row_stride = kMomentCount * size_of(real_),
@@ -85,6 +90,19 @@ void Share::enter_block(int64_t first) {
   rows_ = std::min(job_.plan.block_rows, team_rows_ - first);
   first_rank_ = team_first_rank_ + first;
   for (int64_t row = 0; index_ && row < rows_; ++row) index_[row] = batch_row(row);
+  input_ = timeline_of(layer_.input, 0);
+  window_begin_ = -1;
+}
+
+Rows Share::transposed_input_at(int64_t t) {
+  const int64_t begin = t - t % kWindowSteps, steps = std::min(kWindowSteps, sequence_.steps - begin);
+  const Rows first = input_.at(begin);
+  for (int64_t row = 0; begin != window_begin_ && row < alive(begin); ++row) {
+    const Block units{first.at(row), first.unit_stride * size_of(spec_.dtype), 0, spec_.dtype};
+    lanes_.transpose(window_.from_row(row * kWindowSteps), units, steps, spec_.input_size);
+  }
+  window_begin_ = begin;
+  return Block{window_.at(t - begin), kWindowSteps * window_.row_stride, 0, spec_.dtype};
 }
 
 int64_t Share::tokens_in(int64_t begin, int64_t end) const {

@@ -94,6 +94,8 @@ class alignas(128) Share {  // on cache lines of its own, since its thread keeps
     if (sequence_.batch_sizes) return {rows_of(view, unit), view.row_stride * size, &job_.order};
     return {rows_of(view, unit), view.step_stride * size};
   }
+  // The block's input at time t, valid until the next call.
+  Rows input_at(int64_t t) { return window_ ? transposed_input_at(t) : input_.at(t); }
   Block by_rank(const Block& all) const { return all.from_row(first_rank_); }
   Block records_from(void* data, int64_t token) const {
     const int64_t size = size_of(real_);
@@ -168,8 +170,14 @@ class alignas(128) Share {  // on cache lines of its own, since its thread keeps
   bool reverse_ = false;
   Block vectors_[kWeightCount];       // this slice of the biases, peepholes and gains, as adjacent reals
   int64_t first_row_ = 0, rows_ = 0;  // the block, among the team's rows
+  Timeline input_;
 
  private:
+  Rows transposed_input_at(int64_t t);
+
+  // Where the input's steps are adjacent, as after a convolution: a few of them, with the units adjacent.
+  Block window_;  // (block rows * kWindowSteps, I)
+  int64_t window_begin_ = -1;
   Block vector_copies_[kWeightCount];
   Block rounded_vector_;  // on the way there, where the weights are wider than the layer
   Block moments_;         // shared: (3 norms * block rows, slices, kMomentCount)
