@@ -119,6 +119,7 @@ def main() -> None:
         print(f"{len(text):,} characters, {len(alphabet)} distinct; {options.layer} {model.recurrent}")
     train(model, torch.tensor([codes[c] for c in text], device=options.device), options, rank, ranks)
     if ranks > 1:
+        distributed.barrier()  # or a rank may exit, and abort, while gloo still holds its last gradients
         distributed.destroy_process_group()
     if rank == 0:
         print(
