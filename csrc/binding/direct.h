@@ -31,9 +31,17 @@ class ReleaseGilIfLong {
 template <class Allocate>
 void run_forward(const Stack& stack, Allocate allocate) {
   const int64_t record_bytes = cpu::record_bytes(stack.spec());
-  const Buffers buffers = stack.allocate(record_bytes, allocate);
+  // Between small layers, a tensor would cost more than their steps.
+  alignas(64) char scratch[8 << 10];
+  const Spec& spec = stack.spec();
+  const bool fits =
+      stack.tokens() <= int64_t(sizeof scratch) / (spec.directions * spec.output_size * size_of(spec.dtype));
+  const Buffers buffers =
+      stack.allocate(record_bytes, [&](std::span<const int64_t> shape, Element element, bool is_result) {
+        return !is_result && fits ? Array{.data = scratch} : allocate(shape, element, is_result);
+      });
   const int threads = pool_size();
-  const ReleaseGilIfLong release(stack.spec(), stack.layers(), stack.tokens());
+  const ReleaseGilIfLong release(spec, stack.layers(), stack.tokens());
   if (stack.layers() > 1) return cpu::forward(stack.forward_layers(buffers, record_bytes), threads);
   const Layer layer = stack.forward_layer(0, buffers, record_bytes);  // a small step would notice the heap
   cpu::forward({&layer, 1}, threads);
