@@ -14,7 +14,7 @@ namespace {
 constexpr double kStartThreads = 12000, kBarrier = 1500, kSharedLine = 10, kActivation = 10, kStep = 150;
 constexpr double kNeighbourRows = 600;  // a step: prefetchers take lines from the next team's rows
 constexpr double kL1Bandwidth = 110, kL2Bandwidth = 52, kL3Bandwidth = 26, kMemoryBandwidth = 10;
-constexpr double kL3Bytes = 24e6;
+constexpr double kL3Bytes = 18e6;
 constexpr int64_t kMostBlockRows = 96;
 
 double l2_bytes() {
@@ -103,7 +103,9 @@ class Planner {
     const double reading = reread_cycles(bytes, threads);
     const auto overlapped = [](double a, double b) { return std::max(a, b) + 0.1 * std::min(a, b); };
     const bool once = uses == 1 && !workload_.packed_once && bytes > 2 * l2_bytes();
-    const double copying = workload_.packed_once ? 0 : bytes / 24 + (once ? 0 : 0.5 * reading);
+    const double through_cache =
+        once ? 0 : 0.5 * reread_cycles(2 * bytes, threads);  // the source and the copy
+    const double copying = workload_.packed_once ? 0 : bytes / 24 + through_cache;
     const double packed = overlapped(arithmetic, uses * reading) + copying;
     // In place, each result costs a sum across lanes, and the reads are several streams in place of one.
     const double lying = overlapped(1.12 * arithmetic + 0.9 * tokens * columns, 1.3 * uses * reading);
