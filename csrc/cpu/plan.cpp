@@ -146,7 +146,7 @@ Plan make_plan(const Workload& workload, Threads threads) {
 
   Plan best = planner.with_split(1, 1, 1);
   int most = std::min<double>(std::min(threads.pool_size, threads.granted), best.cycles / kStartThreads);
-  if (most > 1) most = std::min(most, available_cores());  // a system call, so only then
+  if (most > 1) most = std::min(most, available_cores());
   const int most_slices = std::min<int64_t>(most, ceil_div(workload.spec.hidden_size, kSliceUnits));
   for (int direction_teams = 1; direction_teams <= directions; ++direction_teams) {
     for (int slices = 1; slices <= most_slices && direction_teams * slices <= most; ++slices) {

@@ -5,6 +5,7 @@
 #endif
 
 #include <algorithm>
+#include <chrono>
 #include <thread>
 
 // The OpenMP runtime that torch has loaded, by the entry points that GCC's, LLVM's and Intel's all have.
@@ -59,8 +60,16 @@ void relax() {
 bool has_openmp() { return GOMP_parallel != nullptr; }
 
 int available_cores() {
-  // Unlike this thread's affinity mask, the count is right when OpenMP has pinned the thread.
-  return has_openmp() ? omp_get_num_procs() : 1;
+  using Clock = std::chrono::steady_clock;
+  thread_local int count = 1;
+  thread_local Clock::time_point stale_from;
+  // It is a system call, which a short layer would notice.
+  if (const Clock::time_point now = Clock::now(); now >= stale_from && has_openmp()) {
+    count =
+        omp_get_num_procs();  // unlike this thread's affinity mask, right when OpenMP has pinned the thread
+    stale_from = now + std::chrono::milliseconds(1);
+  }
+  return count;
 }
 
 int run_together(int count, int pool_size, void (*work)(void*, int), void* context) {

@@ -11,7 +11,7 @@ namespace fused_rnn::cpu {
 // Whether torch has loaded an OpenMP runtime. Without one, everything runs on the calling thread.
 bool has_openmp();
 
-// The processors that this process may run on.
+// The processors that this process may run on, as of the last millisecond.
 int available_cores();
 
 // Calls work(context, i) for each i < count, all at once and with denormals flushed to zero, on an OpenMP
