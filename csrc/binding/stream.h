@@ -18,7 +18,6 @@ class Stream {
 
  private:
   Buffers buffers_for(void* output, void* spare) const;
-
   void run_chunk(const Array& chunk, const Buffers& buffers, int threads) const;
 
   const py::tuple tensors_;

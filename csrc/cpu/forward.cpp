@@ -31,8 +31,7 @@ ForwardShare::ForwardShare(const Job& job, Arena& arena, int thread, const Forwa
   if (traits_.has_c) c_ = real_rows(arena, 1, units);
   fresh_h_ = layer_.zoneout > 0 ? real_rows(arena, 1, outputs_.size) : h_;
   fresh_c_ = layer_.zoneout > 0 && c_ ? real_rows(arena, 1, units) : c_;
-  stage_.a = a_, stage_.e = e_, stage_.h = h_, stage_.c = c_, stage_.next_h = fresh_h_,
-  stage_.next_c = fresh_c_;
+  stage_ = {.a = a_, .e = e_, .h = h_, .c = c_, .next_h = fresh_h_, .next_c = fresh_c_};
   h_exchange_ = make_exchange(arena, spec_.output_size, leader ? &leader->h_exchange_ : nullptr);
 
   if (traits_.link != Link::none) {
@@ -128,7 +127,6 @@ void ForwardShare::copy_state(const Block& checkpoint, bool restore) const {
 
 void ForwardShare::run_steps(int64_t begin, int64_t end, const Block& replayed) {
   h_mask_ = rows_of(direction_->dropout_mask, outputs_.begin);
-
   output_ = timeline_of(direction_->output, outputs_.begin);
   const Timeline h_states = timeline_of(direction_->h_states, outputs_.begin);
   const Timeline c_states = timeline_of(direction_->c_states, units_.begin);
@@ -240,7 +238,7 @@ void ForwardShare::advance(int64_t step, int64_t rows, const Block& a, const Blo
     for (const Norm& norm : norms) lanes_.normalize(norm);
   }
 
-  stage_.a.data = a.data;
+  stage_.a.data = a.data;  // the strides are a_'s
   if (records) {
     stage_.kept = field(records, record.kept);
     if (traits_.link == Link::product) stage_.link = field(records, record.link);
