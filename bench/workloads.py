@@ -62,10 +62,8 @@ class Workload:
             frames = self.input.squeeze(0).numpy()
             return lambda: stream(frames)
         if self.case.variant == "functional":
-            function, weights = (
-                getattr(fused_rnn.functional, self.case.cell),
-                dict(self.layer.named_parameters()),
-            )
+            function = getattr(fused_rnn.functional, self.case.cell)
+            weights = dict(self.layer.named_parameters())
             return self._call(self.layer, lambda: function(self.input, weights, self.state)[0])
         keywords = {
             "reset": {"reset": self.reset},

@@ -43,9 +43,9 @@ void Matrix::bind(const Block& source, Shape shape) {
 }
 
 Panels Matrix::packed_panels(int64_t columns) const {
-  const int64_t word = word_bytes(*kernels_),
-                vectors = panel_vectors(*kernels_, columns,
-                                        packing_ == Packing::whole ? shape_.most_rows : kernels_->tile_rows);
+  // Only a matrix that is packed whole can choose its panels' width to suit few rows.
+  const int64_t rows = packing_ == Packing::whole ? shape_.most_rows : kernels_->tile_rows;
+  const int64_t word = word_bytes(*kernels_), vectors = panel_vectors(*kernels_, columns, rows);
   const int64_t width = vectors * kernels_->lanes, tail = columns % width;
   const int64_t column_bytes = ceil_div(shape_.depth, kernels_->per_word) * word;
   return {.data = storage_,

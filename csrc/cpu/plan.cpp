@@ -103,8 +103,8 @@ class Planner {
     const double reading = reread_cycles(bytes, threads);
     const auto overlapped = [](double a, double b) { return std::max(a, b) + 0.1 * std::min(a, b); };
     const bool once = uses == 1 && !workload_.packed_once && bytes > 2 * l2_bytes();
-    const double through_cache =
-        once ? 0 : 0.5 * reread_cycles(2 * bytes, threads);  // the source and the copy
+    // Both the source and the copy pass through the cache.
+    const double through_cache = once ? 0 : 0.5 * reread_cycles(2 * bytes, threads);
     const double copying = workload_.packed_once ? 0 : bytes / 24 + through_cache;
     const double packed = overlapped(arithmetic, uses * reading) + copying;
     // In place, each result costs a sum across lanes, and the reads are several streams in place of one.

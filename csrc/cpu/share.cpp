@@ -95,13 +95,16 @@ void Share::enter_block(int64_t first) {
 }
 
 Rows Share::transposed_input_at(int64_t t) {
-  const int64_t begin = t - t % kWindowSteps, steps = std::min(kWindowSteps, sequence_.steps - begin);
-  const Rows first = input_.at(begin);
-  for (int64_t row = 0; begin != window_begin_ && row < alive(begin); ++row) {
-    const Block units{first.at(row), first.unit_stride * size_of(spec_.dtype), 0, spec_.dtype};
-    lanes_.transpose(window_.from_row(row * kWindowSteps), units, steps, spec_.input_size);
+  const int64_t begin = t - t % kWindowSteps;
+  if (begin != window_begin_) {
+    const Rows first = input_.at(begin);
+    const int64_t steps = std::min(kWindowSteps, sequence_.steps - begin);
+    for (int64_t row = 0; row < alive(begin); ++row) {
+      const Block units{first.at(row), first.unit_stride * size_of(spec_.dtype), 0, spec_.dtype};
+      lanes_.transpose(window_.from_row(row * kWindowSteps), units, steps, spec_.input_size);
+    }
+    window_begin_ = begin;
   }
-  window_begin_ = begin;
   return Block{window_.at(t - begin), kWindowSteps * window_.row_stride, 0, spec_.dtype};
 }
 

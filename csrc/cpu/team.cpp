@@ -65,8 +65,8 @@ int available_cores() {
   thread_local Clock::time_point stale_from;
   // It is a system call, which a short layer would notice.
   if (const Clock::time_point now = Clock::now(); now >= stale_from && has_openmp()) {
-    count =
-        omp_get_num_procs();  // unlike this thread's affinity mask, right when OpenMP has pinned the thread
+    // Unlike this thread's affinity mask, the count is right when OpenMP has pinned the thread.
+    count = omp_get_num_procs();
     stale_from = now + std::chrono::milliseconds(1);
   }
   return count;
