@@ -1,4 +1,4 @@
-"""What PyTorch is doing around a call. The private names read here are pinned by tests/test_func.py."""
+"""What PyTorch is doing around a call. tests/integration/test_func.py pins the private names read here."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence

@@ -16,10 +16,10 @@ export OMP_NUM_THREADS=1
 schedules=(stepwise tiled block cluster grid)
 pytest=(python -m pytest -q -p no:cacheprovider --tb=short --maxfail=20)
 # Tests that take the `device` fixture, whose ids then say cuda.
-ordinary=(tests --ignore-glob='tests/test_cuda_*' --ignore=tests/test_onnx.py -k cuda)
+ordinary=(tests bench/tests --ignore=tests/cuda --ignore=tests/integration/test_onnx.py -k cuda)
 # The benchmark's own tests need more packages, and one failed import would stop every test.
-python -c 'import matplotlib, onnx, onnxruntime' 2>/dev/null || ordinary+=(--ignore=tests/test_bench.py)
-numerical=(tests/test_{accuracy,options,extreme_values,random_problems}.py -k cuda)
+python -c 'import matplotlib, onnx, onnxruntime' 2>/dev/null || ordinary+=(--ignore=bench/tests/test_bench.py)
+numerical=(tests/kernels/test_{accuracy,options,extreme_values,random_problems}.py bench/tests/test_peers.py -k cuda)
 
 job() { # name, seconds, command
   local name=$1 limit=$(($2 * ${SLOWER:-1})) started=$SECONDS verdict=ok
@@ -36,8 +36,8 @@ build() {
 
 tests() {
   job default 240 "${pytest[@]}" "${ordinary[@]}" &
-  job schedules 240 "${pytest[@]}" tests/test_cuda_{schedules,loading}.py &
-  job gpu 240 "${pytest[@]}" tests/test_cuda_gpu.py &
+  job schedules 240 "${pytest[@]}" tests/cuda/test_cuda_{schedules,loading}.py &
+  job gpu 240 "${pytest[@]}" tests/cuda/test_cuda_gpu.py &
   for schedule in "${schedules[@]}"; do
     job "forced_$schedule" 240 env FUSED_RNN_CUDA_SCHEDULE="$schedule" "${pytest[@]}" "${numerical[@]}" &
   done
@@ -53,7 +53,7 @@ sanitizers() {
     for schedule in "${schedules[@]}"; do
       job "${tool}_$schedule" 90 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
         compute-sanitizer "${options[@]}" \
-        "${pytest[@]}" tests/test_cuda_schedules.py -k "sanitizer and $schedule" &
+        "${pytest[@]}" tests/cuda/test_cuda_schedules.py -k "sanitizer and $schedule" &
     done
   done
   wait

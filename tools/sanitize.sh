@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-tar -c --exclude='*.so' setup.py pyproject.toml README.md LICENSE csrc fused_rnn bench tests | tar -x -C "$copy"
+tar -c --exclude='*.so' setup.py pyproject.toml conftest.py README.md LICENSE csrc fused_rnn tests | tar -x -C "$copy"
 cd "$copy"
 
 # A wrapper, because these flags must follow setup.py's own to override them.
@@ -17,7 +17,7 @@ END
 chmod +x g++
 CXX=$copy/g++ FUSED_RNN_CUDA=0 python setup.py build_ext --inplace >build.log 2>&1 || { cat build.log; exit 1; }
 
-[ $# -gt 0 ] || set -- tests/test_random_problems.py tests/test_raw_ops.py
+[ $# -gt 0 ] || set -- tests/kernels/test_random_problems.py tests/kernels/test_raw_ops.py
 # Python itself is not instrumented, so the runtime is preloaded, with the library whose `throw` it hooks.
 # Python leaves memory allocated at exit; test_robustness.py looks for leaks.
 LD_PRELOAD="$("$gxx" -print-file-name=libasan.so) $("$gxx" -print-file-name=libstdc++.so)" \

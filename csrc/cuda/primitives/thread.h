@@ -1,4 +1,4 @@
-// Threads, blocks and launches. This folder holds all that is particular to the GPU; tests/cuda_host has a
+// Threads, blocks and launches. This folder holds all that is particular to the GPU; tests/cuda/host has a
 // twin of each file, so the kernels run unchanged without one.
 #pragma once
 

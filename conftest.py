@@ -1,8 +1,12 @@
+"""What tests/ and bench/tests/ share."""
+
+import os
+
 import pytest
 import torch
 from hypothesis import settings
 
-import bench  # noqa: F401 (turns off ONNX Runtime's telemetry before any test imports it)
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before any test imports ONNX Runtime
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.register_profile("thorough", deadline=None, database=None, max_examples=3000)

@@ -1,4 +1,4 @@
-"""The CUDA planner on made-up devices. It needs the host build: tests/cuda_host/run.py."""
+"""The CUDA planner on made-up devices. It needs the host build: tests/cuda/host/run.py."""
 
 import re
 import sys

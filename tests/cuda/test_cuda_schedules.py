@@ -1,4 +1,4 @@
-"""Every CUDA schedule, forced, against the reference: on a GPU, or under tests/cuda_host/run.py."""
+"""Every CUDA schedule, forced, against the reference: on a GPU, or under tests/cuda/host/run.py."""
 
 import sys
 from contextlib import contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL_MODEL = ["--steps", "100", "--hidden", "48", "--batch", "16", "--length", "32", "--sample", "80"]
 
 

@@ -45,7 +45,7 @@ def test_a_run_is_printed_saved_and_rendered(run, tmp_path, device):
     assert "| GRU 5>8 T6 B3 inference " in printed
     assert "met" in printed or "MISSED" in printed
 
-    page = Path(shutil.copy(Path(__file__).parents[1] / "docs/benchmarks.md", tmp_path))
+    page = Path(shutil.copy(Path(__file__).parents[2] / "docs/benchmarks.md", tmp_path))
     method = page.read_text(encoding="utf-8").partition(report.BEGIN)[0]
     for _ in range(2):
         run(report, "--results", tmp_path, "--docs", tmp_path)

@@ -1,6 +1,6 @@
 """Runs tests with the CUDA backend's own source in place of the CPU's, under AddressSanitizer and UBSan.
 
-python tests/cuda_host/run.py [pytest's arguments]
+python tests/cuda/host/run.py [pytest's arguments]
 
 Without arguments it runs the tests that are written for it. Most others in tests/ work too.
 """
@@ -15,9 +15,9 @@ import pybind11
 from torch.utils.cpp_extension import include_paths, library_paths
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
+ROOT = HERE.parents[2]
 BUILD = ROOT / "build" / "cuda_host"
-DEFAULT_TESTS = ["-q", "tests/test_cuda_schedules.py", "tests/test_cuda_planner.py"]
+DEFAULT_TESTS = ["-q", "tests/cuda/test_cuda_schedules.py", "tests/cuda/test_cuda_planner.py"]
 
 # The sanitizer does not follow fibers from stack to stack, so it is told to leave stacks alone.
 SANITIZE = "-fsanitize=address,alignment,bounds,shift,signed-integer-overflow -fno-sanitize-recover"

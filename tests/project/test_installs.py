@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BUILD_TOOLS = ["numpy", "ninja", "pybind11", "setuptools>=77"]
 
 pytestmark = pytest.mark.slow

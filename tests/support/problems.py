@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.utils._pytree import tree_leaves
 
 import fused_rnn
-from bench.loops import parts, whole
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 CELLS = {
@@ -153,7 +153,7 @@ class Trial:
         input = leaves["input"]
         if "packed" in self.problem:
             input = pack_padded_sequence(input, self.lengths, self.layer.batch_first, enforce_sorted=False)
-        state = whole([leaves[name] for name in ("h0", "c0") if name in leaves]) if "h0" in leaves else None
+        state = (leaves["h0"], leaves["c0"]) if "c0" in leaves else leaves.get("h0")
         layer = self.problem.module(nn) if implementation == "torch" else self.layer
         torch.manual_seed(self.problem.seed)  # for the masks
         if implementation == "reference":
@@ -162,8 +162,8 @@ class Trial:
         else:
             output, final, *states = torch.func.functional_call(layer, weights, (input, state), self.keywords)
         results = {"output": output.data if isinstance(output, PackedSequence) else output}
-        results |= zip(("h_n", "c_n"), parts(final), strict=False)
-        return results | dict(zip(("h_states", "c_states"), parts(*states) if states else (), strict=False))
+        results |= zip(("h_n", "c_n"), tree_leaves(final), strict=False)
+        return results | dict(zip(("h_states", "c_states"), tree_leaves(states), strict=False))
 
     def run(self, implementation="ours"):
         """The results, and the gradients of a random linear function of them."""

@@ -12,7 +12,7 @@ import pytest
 
 from fused_rnn import _native
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 WITH_OPENMP = ["-Wl,--no-as-needed", "-lgomp"]
 # By DType. In 16 bits, a last-place difference before rounding can move a value by a whole step.
 TOLERANCES = [1e-5, 1e-13, 2**-8, 2**-11]
@@ -37,7 +37,7 @@ def build_layers(compiler, folder, link_flags):
     """With the portable kernels alone: those that the rest of the suite holds to the reference here."""
     only_portable = [f"-D{name}_kernels=portable_kernels" for name in ("avx2", "avx512", "avx512_bf16")]
     cpu = ROOT / "csrc/cpu"
-    sources = [ROOT / "tests/platforms/run_layers.cpp", *cpu.glob("*.cpp"), cpu / "isa/portable.cpp"]
+    sources = [ROOT / "tests/project/run_layers.cpp", *cpu.glob("*.cpp"), cpu / "isa/portable.cpp"]
     program = folder / "run_layers"
     output_of(
         compiler, "-std=c++20", "-O3", f"-I{ROOT}/csrc", *only_portable, *sources, *link_flags, "-o", program
@@ -86,5 +86,5 @@ def test_a_clang_build_passes_the_numerical_tests(tmp_path):
     options = {"cwd": copy, "env": environment}
     output_of(sys.executable, "setup.py", "build_ext", "--inplace", **options)
     assert "Clang" in output_of(sys.executable, "-m", "fused_rnn", **options)
-    tests = ["tests/test_cpu_plans.py", "tests/test_extreme_values.py", "tests/test_random_problems.py"]
+    tests = [f"tests/kernels/test_{name}.py" for name in ("cpu_plans", "extreme_values", "random_problems")]
     output_of(sys.executable, "-m", "pytest", "-q", *tests, **options)

@@ -56,9 +56,10 @@ def distributed_gradients(tmp_path_factory):
     path = tmp_path_factory.mktemp("distributed") / "gradients.pt"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    folders = [Path(fused_rnn.__file__).parents[1], Path(__file__).parents[1] / "support"]
     environment = {
         **os.environ,
-        "PYTHONPATH": str(Path(fused_rnn.__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join(map(str, folders)),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     subprocess.run([*torchrun, *loopback, __file__, str(path)], env=environment, check=True, timeout=300)
