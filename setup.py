@@ -59,9 +59,12 @@ def extension(name: str, sources: list[Path], **options: Any) -> Extension:
 
 def cpu_extension() -> Extension:
     is_x86 = platform.machine() == "x86_64"
-    kernels = [path for path in (SOURCE / "cpu").rglob("*.cpp") if is_x86 or path.name not in X86_FLAGS]
-    binding = [path for path in (SOURCE / "binding").glob("*.cpp") if not path.name.startswith("cuda")]
-    return extension("fused_rnn._C", kernels + binding, extra_compile_args=list(CXX_FLAGS))
+    sources = [
+        path
+        for path in [*SOURCE.glob("cpu/**/*.cpp"), *SOURCE.glob("binding/**/*.cpp")]
+        if not path.name.startswith("cuda") and (is_x86 or path.name not in X86_FLAGS)
+    ]
+    return extension("fused_rnn._C", sources, extra_compile_args=list(CXX_FLAGS))
 
 
 def output_of(*command: str) -> str:
@@ -123,9 +126,10 @@ def cuda_extensions() -> list[Extension]:
     headers = [path for part in ("core", "cells", "cuda") for path in sorted((SOURCE / part).rglob("*.h"))]
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, headers))).hexdigest()[:16]
     nvcc_flags = ["-std=c++20", "-O3", "-UNDEBUG", "-Xcompiler=-fvisibility=hidden", f"-DHEADERS_{digest}"]
+    binding = [path for path in SOURCE.glob("binding/*.cpp") if path.name not in ("cpu.cpp", "module.cpp")]
     built = extension(
         "fused_rnn._C_cuda",
-        [*(SOURCE / "cuda").glob("*.cpp"), SOURCE / "binding/cuda.cpp", SOURCE / "binding/stack.cpp"],
+        [*SOURCE.glob("cuda/**/*.cpp"), *binding],
         extra_compile_args={"cxx": list(CXX_FLAGS), "nvcc": nvcc_flags + gencode_flags(nvcc)},
         extra_link_args=["-Wl,--exclude-libs,ALL"],  # keeps this runtime and torch's apart
         library_dirs=[*libraries, f"{cpp_extension.CUDA_HOME}/lib"],
