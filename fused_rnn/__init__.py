@@ -1,11 +1,12 @@
 """Fused LSTM, GRU and RNN kernels for PyTorch."""
 
-from . import _cuda_backend, _dispatch, functional, reference  # noqa: F401  (the first two register kernels)
-from ._cells import GRUCell, LSTMCell, RNNCell
-from ._convert import convert, revert
-from ._explain import explain
-from ._layers import GRU, LSTM, RNN
-from ._stream import Stream
+from . import functional, reference
+from ._nn.cells import GRUCell, LSTMCell, RNNCell
+from ._nn.convert import convert, revert
+from ._nn.explain import explain
+from ._nn.layers import GRU, LSTM, RNN
+from ._nn.stream import Stream
+from ._ops import registration as _registration  # noqa: F401
 
 __version__ = "0.1.0"
 __all__ = [

@@ -64,6 +64,10 @@ def plan(spec: _native._C.Spec, steps: int, batch: int, flags: int, backward: bo
     return extension.plan(spec, steps, batch, flags, backward, device)
 
 
+def why_unusable(device: torch.device) -> str:
+    return _absence
+
+
 def status() -> str:
     if extension is None:
         return _absence
@@ -72,8 +76,4 @@ def status() -> str:
     return f"built for {extension.build}; {_schedule} schedule; {', '.join(cards) or 'no GPU found'}"
 
 
-if extension is None:
-    _library = torch.library.Library("fused_rnn", "IMPL")
-    _library.impl("forward", _refuse, "CUDA")
-    _library.impl("backward", _refuse, "CUDA")
 _allow(os.environ.get("FUSED_RNN_CUDA_SCHEDULE") or "default")

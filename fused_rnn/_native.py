@@ -82,19 +82,8 @@ def force_plan(
         _apply_overrides()
 
 
-def saved_bytes(
-    cell: int,
-    flags: int,
-    dtype: torch.dtype,
-    is_cuda: bool,
-    layers: int,
-    input_size: int,
-    hidden_size: int,
-    output_size: int,
-) -> tuple[int, int]:
-    """The size of the forward op's `saved`: bytes for each token, and for each row of each checkpoint."""
-    spec = _C.Spec(cell, flags, DTYPES[dtype], input_size, hidden_size, output_size)
-    return _C.saved_bytes(spec, flags, layers, is_cuda)
+def spec_of(cell: int, flags: int, dtype: torch.dtype, inputs: int, outputs: int, hidden: int) -> _C.Spec:
+    return _C.Spec(cell, flags, DTYPES[dtype], inputs, hidden, outputs)
 
 
 def peak_flops(dtype: torch.dtype, threads: int) -> float:

@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import Unpack
 
-from . import _explicit, _routing, _schema
-from ._explicit import Input, Options, Weights
+from ._ops import explicit, router
+from ._ops.explicit import Input, Options, Weights
 
 __all__ = ["gru", "lstm", "rnn"]
 
@@ -26,7 +26,7 @@ def lstm(
     **options: Unpack[Options],
 ) -> tuple[Any, ...]:
     """Returns `output, (h_n, c_n)`, and with `return_states` also `(h, c)` after every step."""
-    return _explicit.run(_routing.run_stack, _schema.LSTM, input, weights, hx, **options)
+    return explicit.run(router.run, explicit.LSTM, input, weights, hx, options)
 
 
 def gru(
@@ -38,7 +38,7 @@ def gru(
     **options: Unpack[Options],
 ) -> tuple[Any, ...]:
     """Returns `output, h_n`, and with `return_states` also h after every step."""
-    return _explicit.run(_routing.run_stack, _explicit.gru_kind(reset_after), input, weights, hx, **options)
+    return explicit.run(router.run, explicit.gru(reset_after), input, weights, hx, options)
 
 
 def rnn(
@@ -50,4 +50,4 @@ def rnn(
     **options: Unpack[Options],
 ) -> tuple[Any, ...]:
     """Returns `output, h_n`, and with `return_states` also h after every step."""
-    return _explicit.run(_routing.run_stack, _explicit.rnn_kind(nonlinearity), input, weights, hx, **options)
+    return explicit.run(router.run, explicit.rnn(nonlinearity), input, weights, hx, options)

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, sigmoid, tanh
 from typing_extensions import Unpack
 
-from . import _checks, _explicit, _modes, _schema
-from ._explicit import Input, Options, Weights
-from ._schema import Call
+from ._ops import axes, checks, dtypes, explicit, schema
+from ._ops.call import Call, in_slots
+from ._ops.explicit import Input, Options, Weights
 
 __all__ = ["gru", "lstm", "rnn"]
 
@@ -25,7 +25,7 @@ def lstm(
     input: Input, weights: Weights, hx: tuple[Tensor, Tensor] | None = None, **options: Unpack[Options]
 ) -> tuple[Any, ...]:
     """Takes and returns what `functional.lstm` does."""
-    return _explicit.run(_run_stack, _schema.LSTM, input, weights, hx, **options)
+    return explicit.run(_run, explicit.LSTM, input, weights, hx, options)
 
 
 def gru(
@@ -37,7 +37,7 @@ def gru(
     **options: Unpack[Options],
 ) -> tuple[Any, ...]:
     """Takes and returns what `functional.gru` does."""
-    return _explicit.run(_run_stack, _explicit.gru_kind(reset_after), input, weights, hx, **options)
+    return explicit.run(_run, explicit.gru(reset_after), input, weights, hx, options)
 
 
 def rnn(
@@ -49,7 +49,7 @@ def rnn(
     **options: Unpack[Options],
 ) -> tuple[Any, ...]:
     """Takes and returns what `functional.rnn` does."""
-    return _explicit.run(_run_stack, _explicit.rnn_kind(nonlinearity), input, weights, hx, **options)
+    return explicit.run(_run, explicit.rnn(nonlinearity), input, weights, hx, options)
 
 
 # One step of each cell. `a` is the input's part of the gates. `seen` is h as W_hh sees it, after
@@ -93,7 +93,13 @@ def _relu_step(w: Weights, a: Tensor, seen: Tensor, h: Tensor) -> _State:
     return [torch.relu(a + _affine(w, "hh", seen))]
 
 
-_STEPS: tuple[Any, ...] = (_tanh_step, _relu_step, _lstm_step, _gru_step, _gru_reset_before_step)
+_STEPS: dict[str, Any] = {
+    "rnn_tanh": _tanh_step,
+    "rnn_relu": _relu_step,
+    "lstm": _lstm_step,
+    "gru": _gru_step,
+    "gru_reset_before": _gru_reset_before_step,
+}
 
 
 def _affine(w: Weights, side: str, x: Tensor) -> Tensor:
@@ -110,10 +116,19 @@ def _normalize(x: Tensor) -> Tensor:
     return centred * torch.rsqrt((centred * centred).mean(-1, keepdim=True) + 1e-5)
 
 
+def _advance(call: Call, w: Weights, a: Tensor, state: _State, index: int, t: int) -> _State:
+    """One step, of as many rows as `a` has. `index` counts layers and directions."""
+    seen = state[0] if call.dropout_mask is None else state[0] * call.dropout_mask[index, : a.shape[0]]
+    new = _STEPS[schema.CELLS[call.cell].name](w, a, seen, *state)
+    if call.zoneout:
+        return [_zoneout(call, index, t, part, state[part], new[part]) for part in range(len(state))]
+    return new
+
+
 def _scan(call: Call, w: Weights, x: Tensor, state: _State, index: int, live: Tensor | None) -> list[_State]:
     """One direction of one layer. Returns [final state, states after every step, each (T, B, size)].
 
-    `index` counts layers and directions. `live`, (T, B, 1), is false past a row's length.
+    `live`, (T, B, 1), is false past a row's length.
     """
     reverse = index % call.directions() == 1
     cuts = None if call.reset is None else call.reset.unsqueeze(-1)
@@ -126,16 +141,35 @@ def _scan(call: Call, w: Weights, x: Tensor, state: _State, index: int, live: Te
         cut = t + 1 if reverse else t  # reset[t] lies between t-1 and t
         if cuts is not None and cut < steps:
             state = [torch.where(cuts[cut], 0, part) for part in state]
-        seen = state[0] if call.dropout_mask is None else state[0] * call.dropout_mask[index]
-        new = _STEPS[call.cell](w, inputs[t], seen, *state)
-        if call.zoneout:
-            new = [_zoneout(call, index, t, part, state[part], new[part]) for part in range(len(state))]
+        new = _advance(call, w, inputs[t], state, index, t)
         if live is not None:
             new = [torch.where(live[t], after, before) for after, before in zip(new, state, strict=True)]
         state = history[t] = new
-    parts = len(state) if call.flags & _schema.RETURN_STATES else 1
+    parts = len(state) if call.flags & schema.RETURN_STATES else 1
     states = [torch.stack([step[part] for step in history]) for part in range(parts)]
     return [state, states if live is None else [torch.where(live, part, 0) for part in states]]
+
+
+def _scan_packed(
+    call: Call, w: Weights, x: Tensor, initial: _State, index: int, rows: list[int]
+) -> list[_State]:
+    """The same for packed input, where time t has the first rows[t] rows. Returns [final state, [output]]."""
+    times = range(len(rows))[:: -1 if index % call.directions() else 1]
+    inputs, outputs = _affine(w, "ih", x).split(rows), {}
+    state, ended = [part[: rows[times[0]]] for part in initial], []
+    for t in times:
+        alive = len(state[0])
+        if rows[t] < alive:
+            ended.append([part[rows[t] :] for part in state])
+            state = [part[: rows[t]] for part in state]
+        elif rows[t] > alive:
+            state = [
+                torch.cat([part, start[alive : rows[t]]]) for part, start in zip(state, initial, strict=True)
+            ]
+        state = _advance(call, w, inputs[t], state, index, t)
+        outputs[t] = state[0]
+    final = [torch.cat(parts) for parts in zip(state, *reversed(ended), strict=True)]
+    return [final, [torch.cat([outputs[t] for t in sorted(times)])]]
 
 
 def _zoneout(call: Call, index: int, t: int, part: int, old: Tensor, new: Tensor) -> Tensor:
@@ -158,56 +192,50 @@ def _scramble(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def _padded_stack(call: Call) -> list[Tensor]:
+def _stack(call: Call) -> list[Tensor]:
+    """What the forward op returns for a valid, time-major call."""
+    if checks.autocast_dtype(call.input) is not None:
+        with torch.autocast(call.input.device.type, enabled=False):
+            return _stack(call)
+    if call.flags & schema.SINGLE_STEP:
+        return [state[0] for state in _stack(call.as_sequence())[1:]]
     x, dtype, directions = call.input, call.input.dtype, call.directions()
     real = torch.promote_types(dtype, torch.float32)
+    rows = None if call.batch_sizes is None else [int(size) for size in call.batch_sizes]
     live = None
     if call.lengths is not None:
         live = (torch.arange(x.shape[0], device=x.device).unsqueeze(1) < call.lengths).unsqueeze(-1)
         x = torch.where(live, x, 0)  # padding may hold NaN
-    given = [(call.h0, call.output_size()), (call.c0, call.hidden_size())]
-    given = given if call.cell == _schema.LSTM else given[:1]
 
     finals, histories = [], []
     for index, weights in enumerate(call.named_weights()):
         w = {name: weight.to(real) for name, weight in weights.items()}
         state = [
-            torch.zeros(x.shape[1], size, dtype=real, device=x.device)
+            x.new_zeros(rows[0] if rows else x.shape[1], width, dtype=real)
             if part is None
             else part[index].to(real)
-            for part, size in given
+            for part, width in zip(in_slots(call.state), call.state_widths(), strict=False)
         ]
-        final, history = _scan(call, w, x.to(real), state, index, live)
+        if rows:
+            final, history = _scan_packed(call, w, x.to(real), state, index, rows)
+        else:
+            final, history = _scan(call, w, x.to(real), state, index, live)
         finals.append(final)
         histories.append(history)
         if index % directions == directions - 1:
             x = torch.cat([states[0] for states in histories[-directions:]], -1).to(dtype)
 
     results = [x, *(torch.stack(parts) for parts in zip(*finals, strict=True))]
-    if call.flags & _schema.RETURN_STATES:
+    if call.flags & schema.RETURN_STATES:
         results += [torch.stack(parts, 1) for parts in zip(*histories, strict=True)]
     return [result.to(dtype) for result in results]
 
 
-def _stack(call: Call) -> list[Tensor]:
-    """What the forward op returns for a valid call."""
-    if _modes.autocast_dtype(call.input) is not None:
-        with torch.autocast(call.input.device.type, enabled=False):
-            return _stack(call)
-    if call.flags & _schema.SINGLE_STEP:
-        return [state[0] for state in _padded_stack(call.as_sequence())[1:]]
-    if call.batch_sizes is None:
-        return _padded_stack(call)
-    live = torch.arange(int(call.batch_sizes[0]), device="cpu") < call.batch_sizes.unsqueeze(1)  # (T, B)
-    token_at = (live.flatten().cumsum(0) - 1).view_as(live).to(call.input.device)
-    place_of = live.flatten().nonzero().squeeze(1).to(call.input.device)
-    padded = call._replace(input=call.input[token_at], lengths=live.sum(0).to(call.input.device))
-    output, *state = _padded_stack(padded)
-    return [output.flatten(0, 1)[place_of], *state]
+def _run(call: Call) -> Sequence[Tensor]:
+    return _run_checked(dtypes.reconcile_state(call))
 
 
-def _run_stack(*arguments: Any) -> Sequence[Tensor]:
-    call = _checks.settle_dtypes(Call(*arguments))
-    if not _modes.is_jit_tracing():
-        _checks.check_call(call)
-    return _stack(call)
+def _run_checked(call: Call) -> Sequence[Tensor]:
+    call = dtypes.under_autocast(call)
+    checks.check_call(call)
+    return axes.run_time_major(_stack, call)

@@ -11,35 +11,6 @@
 
 namespace fused_rnn::binding {
 
-// The first four match DType.
-enum class Element : int { float32, float64, bfloat16, float16, int64, boolean, byte, other };
-
-inline std::ostream& operator<<(std::ostream& out, Element element) {
-  const char* names[] = {"float32", "float64", "bfloat16", "float16",
-                         "int64",   "bool",    "uint8",    "another dtype"};
-  return out << names[int(element)];
-}
-
-// At most four sizes, by value.
-class Shape {
- public:
-  Shape() = default;
-  Shape(std::initializer_list<int64_t> sizes) : dim_(sizes.size()) {
-    std::copy(sizes.begin(), sizes.end(), sizes_);
-  }
-  operator std::span<const int64_t>() const { return {sizes_, dim_}; }
-
- private:
-  int64_t sizes_[4] = {};
-  size_t dim_ = 0;
-};
-
-inline std::ostream& operator<<(std::ostream& out, std::span<const int64_t> sizes) {
-  out << '(';
-  for (size_t i = 0; i < sizes.size(); ++i) out << (i ? ", " : "") << sizes[i];
-  return out << ')';
-}
-
 template <class... Parts>
 [[noreturn]] __attribute__((noinline, cold)) void fail(const Parts&... parts) {
   std::ostringstream message;
@@ -47,27 +18,90 @@ template <class... Parts>
   throw std::runtime_error(message.str());
 }
 
+// The first four match DType.
+enum class Element : int { float32, float64, bfloat16, float16, int64, boolean, byte, other };
+constexpr const char* kElementNames[] = {"float32", "float64", "bfloat16", "float16",
+                                         "int64",   "bool",    "uint8",    "another dtype"};
+constexpr int64_t kElementBytes[] = {4, 8, 2, 2, 8, 1, 1, 1};
+
+inline std::ostream& operator<<(std::ostream& out, Element element) {
+  return out << kElementNames[int(element)];
+}
+
+constexpr int kMostAxes = 4;
+
+struct Shape {
+  int64_t sizes[kMostAxes] = {};
+  int dim = 0;
+
+  Shape(std::initializer_list<int64_t> given = {}) {
+    for (const int64_t size : given) sizes[dim++] = size;
+  }
+  int64_t operator[](int axis) const { return sizes[axis]; }
+  bool operator==(const Shape&) const = default;  // the unused sizes are zero
+};
+
+inline std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  out << '(';
+  for (int axis = 0; axis < shape.dim; ++axis) out << (axis ? ", " : "") << shape[axis];
+  return out << ')';
+}
+
 constexpr int kHost = -1, kOtherDevice = -2;  // a CUDA device is its index
 
-// Borrows from the tensor, which must outlive it.
+// Whoever makes one holds its storage. Sizes and strides are copies, as another thread may change the
+// tensor's.
 struct Array {
   bool present = false;
-  void* data = nullptr;
+  bool in_storage = true;  // false for a view into memory that has been freed or shrunk
   Element element = Element::other;
   int device = kHost;
-  std::span<const int64_t> sizes;
-  const int64_t* strides = nullptr;
+  void* data = nullptr;
+  Shape shape;
+  int64_t strides[kMostAxes] = {};
+
+  // Contiguous, and as yet without data.
+  static Array dense(const Shape& shape, Element element, int device) {
+    Array array{.present = true, .element = element, .device = device, .shape = shape};
+    int64_t count = 1;
+    for (int axis = shape.dim - 1; axis >= 0; --axis) {
+      array.strides[axis] = count;
+      if (__builtin_mul_overflow(count, std::max<int64_t>(shape[axis], 1), &count))
+        fail("can't allocate memory for a tensor of shape ", shape);
+    }
+    return array;
+  }
+
+  void set_axes(int64_t dim, const int64_t* sizes, const int64_t* steps) {
+    if (dim > kMostAxes) fail("a tensor of ", dim, " dimensions fits none of the arguments");
+    for (; shape.dim < dim; ++shape.dim)
+      shape.sizes[shape.dim] = sizes[shape.dim], strides[shape.dim] = steps[shape.dim];
+  }
+  // `offset` counts the elements before `data`.
+  void check_storage(int64_t offset, int64_t bytes) {
+    __int128 end = offset + 1;
+    for (int axis = 0; axis < dim(); ++axis) end += __int128(shape[axis] - 1) * strides[axis];
+    const bool is_null = reinterpret_cast<intptr_t>(data) == offset * element_bytes();
+    in_storage = (!is_null && end * element_bytes() <= bytes) || empty();
+  }
 
   explicit operator bool() const { return present; }
-  int64_t dim() const { return sizes.size(); }
+  int dim() const { return shape.dim; }
   bool is_real() const { return element < Element::int64; }
   DType dtype() const { return DType(element); }
-  bool empty() const { return std::find(sizes.begin(), sizes.end(), 0) != sizes.end(); }
+  int64_t element_bytes() const { return kElementBytes[int(element)]; }
+  bool empty() const { return std::count(shape.sizes, shape.sizes + dim(), 0) > 0; }
+  // Of a dense array.
+  int64_t bytes() const {
+    int64_t count = element_bytes();
+    for (int axis = 0; axis < dim(); ++axis) count *= shape[axis];
+    return count;
+  }
 
   bool contiguous() const {
     int64_t expected = 1;
-    for (int64_t axis = dim() - 1; axis >= 0; expected *= sizes[axis--]) {
-      if (sizes[axis] > 1 && strides[axis] != expected) return empty();
+    for (int axis = dim() - 1; axis >= 0; expected *= shape[axis--]) {
+      if (shape[axis] > 1 && strides[axis] != expected) return empty();
     }
     return true;
   }
@@ -87,16 +121,14 @@ struct Array {
 
 // `name` is anything printable.
 template <class Name>
-void expect(const Array& array, const Name& name, std::span<const int64_t> shape, Element element,
-            int device) {
+void expect(const Array& array, const Name& name, const Shape& shape, Element element, int device) {
   if (!array) return;
   if (array.device != device) {
     fail(name, device == kHost ? " must be on the CPU" : " must be on the same device as the input");
   }
   if (array.element != element) fail(name, " must have dtype ", element, ", but has ", array.element);
-  if (!std::ranges::equal(array.sizes, shape))
-    fail(name, " must have shape ", shape, ", but has ", array.sizes);
-  if (!array.data && !array.empty()) fail(name, " has no storage");
+  if (array.shape != shape) fail(name, " must have shape ", shape, ", but has ", array.shape);
+  if (!array.in_storage) fail(name, " does not lie inside its storage, which has been freed or shrunk");
 }
 
 }  // namespace fused_rnn::binding

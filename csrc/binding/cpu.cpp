@@ -1,13 +1,14 @@
 // Defines the ops, and implements them on the CPU.
 #include "binding/ops.h"
-#include "cpu/passes.h"
+#include "cpu/passes/passes.h"
+#include "cpu/runtime/pages.h"
 
 namespace fused_rnn::binding {
 namespace {
 
 class CpuBackend {
  public:
-  static int64_t record_bytes(const Spec& spec) { return cpu::record_bytes(spec); }
+  static constexpr bool kIsCuda = false;
 
   explicit CpuBackend(const Tensor&) {}
 

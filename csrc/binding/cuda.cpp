@@ -94,7 +94,7 @@ class TorchGpu final : public cuda::Device {
 
   char* new_tensor(int64_t bytes) {
     return static_cast<char*>(
-        tensors_.emplace_back(binding::allocate(Shape{bytes}, Element::byte, index_)).data_ptr());
+        tensors_.emplace_back(binding::allocate(Array::dense({bytes}, Element::byte, index_))).data_ptr());
   }
 
   const int index_;

@@ -18,7 +18,7 @@ inline std::atomic<cuda::Schedules> allowed_schedules{cuda::kDefaultSchedules};
 template <class Gpu>
 class CudaBackend {
  public:
-  static int64_t record_bytes(const Spec& spec) { return cuda::record_bytes(spec); }
+  static constexpr bool kIsCuda = true;
 
   explicit CudaBackend(const Tensor& input) : gpu_(input) {}
 

@@ -1,6 +1,6 @@
 // The ops of schema.h for any device. A Backend has:
 //
-//   static int64_t record_bytes(const Spec&);   saved bytes for each token and direction
+//   static constexpr bool kIsCuda;              which format its records have
 //   explicit Backend(const Tensor& input);      lives for the call, and may select the device
 //   void forward(const Layer&);                 or of a span of all the layers
 //   void backward(const Layer&, const LayerGradients&);
@@ -16,33 +16,30 @@ namespace fused_rnn::binding {
 template <class Backend>
 class Call {
  public:
-  Call(const Tensor& input, std::vector<Tensor>& weights, int64_t cell, int64_t flags,
-       const OptionalTensor& h0, const OptionalTensor& c0, OptionalTensor& batch_sizes,
-       OptionalTensor& lengths, OptionalTensor& reset, OptionalTensor& dropout_mask,
-       OptionalTensor& zoneout_seeds, double zoneout)
+  Call(Tensor& input, std::vector<Tensor>& weights, int64_t cell, int64_t flags, OptionalTensor& h0,
+       OptionalTensor& c0, OptionalTensor& batch_sizes, OptionalTensor& lengths, OptionalTensor& reset,
+       OptionalTensor& dropout_mask, OptionalTensor& zoneout_seeds, double zoneout)
       : weight_arrays_(arrays_of(weights)),
         arguments{array_of(input),
                   weight_arrays_,
                   cell,
                   flags,
-                  array_of(h0),
-                  array_of(c0),
+                  {array_of(h0), array_of(c0)},
                   contiguous_array_of(batch_sizes),
                   contiguous_array_of(lengths),
                   contiguous_array_of(reset),
                   contiguous_array_of(dropout_mask),
                   contiguous_array_of(zoneout_seeds),
                   zoneout},
-        stack(arguments),
-        record_bytes(Backend::record_bytes(stack.spec())),
+        stack(arguments, Backend::kIsCuda),
         backend(input) {}
 
   auto allocator() {
-    return [this](std::span<const int64_t> shape, Element element, bool is_result) {
+    return [this](const Array& like, bool is_result) {
       std::vector<Tensor>& tensors = is_result ? results : temporaries_;
-      const Tensor& tensor = tensors.emplace_back(allocate(shape, element, arguments.input.device));
+      const Tensor& tensor = tensors.emplace_back(allocate(like));
       if constexpr (requires { backend.prepare(tensor); }) backend.prepare(tensor);
-      return array_of(tensor);
+      return tensor.data_ptr();
     };
   }
 
@@ -58,9 +55,8 @@ class Call {
   std::vector<Tensor> temporaries_;
 
  public:
-  const Arguments arguments;
+  Arguments arguments;
   const Stack stack;
-  const int64_t record_bytes;
   Backend backend;
   std::vector<Tensor> results;
 };
@@ -72,8 +68,8 @@ std::vector<Tensor> forward(Tensor input, std::vector<Tensor> weights, int64_t c
                             OptionalTensor zoneout_seeds, double zoneout) {
   Call<Backend> call(input, weights, cell, flags, h0, c0, batch_sizes, lengths, reset, dropout_mask,
                      zoneout_seeds, zoneout);
-  const Buffers buffers = call.stack.allocate(call.record_bytes, call.allocator());
-  const std::vector<Layer> layers = call.stack.forward_layers(buffers, call.record_bytes);
+  const Buffers buffers = call.stack.allocate(call.allocator());
+  const std::vector<Layer> layers = call.stack.forward_layers(buffers);
   if constexpr (requires { call.backend.forward(layers); }) {
     call.backend.forward(layers);
   } else {
@@ -92,14 +88,12 @@ std::vector<Tensor> backward(Tensor input, std::vector<Tensor> weights, int64_t 
                              std::vector<int64_t> needs) {
   Call<Backend> call(input, weights, cell, flags, h0, c0, batch_sizes, lengths, reset, dropout_mask,
                      zoneout_seeds, zoneout);
-  const Results given{array_of(d_output), array_of(d_h_n), array_of(d_c_n), array_of(d_h_states),
-                      array_of(d_c_states)};
+  Results given{array_of(d_output), array_of(d_h_n), array_of(d_c_n), array_of(d_h_states),
+                array_of(d_c_states)};
   Array saved = contiguous_array_of(saved_tensor);
-  // A saved-tensor hook may hand the bytes back at any address.
-  if (reinterpret_cast<uintptr_t>(saved.data) % kSavedAlignment) {
+  if (saved.in_storage && !is_aligned(saved))
     saved = array_of(saved_tensor = torch::stable::clone(saved_tensor));
-  }
-  const StackBackward pass(call.stack, saved, call.record_bytes, given, needs, call.allocator());
+  const StackBackward pass(call.stack, saved, given, needs, call.allocator());
   if (call.stack.empty()) {
     for (Tensor& gradient : call.results) torch::stable::zero_(gradient);
   } else {

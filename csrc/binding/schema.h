@@ -4,7 +4,7 @@
 //
 //   input          (T, B, I) with any strides; (tokens, I) with batch_sizes; (B, I) with kSingleStep
 //   weights        for each layer, for each direction, those present in the order of `enum Weight`
-//   cell           a CellKind
+//   cell           its number in cells/cells.h
 //   h0, c0         (N, B, P), (N, B, H), any floating dtype; (B, H) with kSingleStep; absent means zeros
 //   batch_sizes    (T) int64 on the CPU; states are in the packed order of rows
 //   lengths        (B) int64
@@ -14,31 +14,32 @@
 //
 // forward returns, contiguous and in the input's dtype:
 //   output         (T, B, D*P) or (tokens, D*P); left out with kSingleStep
-//   h_n, c_n       shaped like h0 and c0; c_n for an LSTM only
+//   h_n, c_n       shaped like h0 and c0; c_n only where the cell has a c
 //   h, c states    (T, N, B, P), (T, N, B, H); with kReturnStates only
 //   saved          opaque bytes; with kSave only
 //
+// Input with one axis fewer is unbatched, and then neither states nor results have a batch axis. With
+// kBatchFirst, 3-D input is (B, T, I), and the output is the transpose of a contiguous (T, B, D*P).
+//
 // backward takes the same arguments, `saved`, and the results' gradients (absent means zeros). `needs` has
-// a 0 or 1 for input, h0, c0 and then each weight. It returns the gradients marked 1, contiguous and in
-// that order. Those of the weights are float32 for 16-bit weights.
+// a 0 or 1 for input, h0, c0 and then each weight. It returns the gradients marked 1 in that order, laid
+// out as results are. Those of the weights are float32 for 16-bit weights.
 #pragma once
 
 #include <stdint.h>
 
 namespace fused_rnn::binding {
 
+// Beside the bits of `enum Option`.
 enum Flag : int64_t {
-  kBias = 1,
   kBidirectional = 2,
-  kProjection = 4,
-  kPeepholes = 8,
-  kLayerNorm = 16,
   kSave = 32,
   kRecompute = 64,  // with kSave: save checkpoints only
   kReturnStates = 128,
   kAllowTf32 = 256,
   kSingleStep = 512,  // a Cell class's call: one step of one layer in one direction
-  kAllFlags = 1023,
+  kBatchFirst = 1024,
+  kAllFlags = 2047,
 };
 
 constexpr const char* kForwardSchema =

@@ -23,47 +23,49 @@ inline int32_t torch_dtype(Element element) {
   return dtypes[int(element)];
 }
 
-inline Array array_of(const Tensor& tensor) {
+// Replaces `tensor` by a view of its own, which keeps the storage whatever other threads do to the original.
+inline Array array_of(Tensor& tensor) {
   if (!tensor.defined()) return {};
-  int32_t dtype;
-  aoti_torch_get_dtype(tensor.get(), &dtype);
-  int element = 0;
-  while (Element(element) != Element::other && torch_dtype(Element(element)) != dtype) ++element;
-  const auto sizes = tensor.sizes();
-  return {.present = true,
-          .data = const_cast<void*>(tensor.const_data_ptr()),
-          .element = Element(element),
-          .device = tensor.is_cpu()    ? kHost
-                    : tensor.is_cuda() ? tensor.get_device_index()
-                                       : kOtherDevice,
-          .sizes = {sizes.data(), sizes.size()},
-          .strides = tensor.strides().data()};
-}
-inline Array array_of(const OptionalTensor& tensor) { return tensor ? array_of(*tensor) : Array{}; }
+  Array array{.present = true};
+  array.set_axes(tensor.dim(), tensor.sizes().data(), tensor.strides().data());
+  AtenTensorHandle view;
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch__reinterpret_tensor(tensor.get(), array.dim(), array.shape.sizes, array.strides, 0, &view));
+  tensor = Tensor(view);
 
-// Replaces the tensor with a contiguous copy if it needs one.
+  int32_t dtype;
+  int64_t storage_bytes;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(view, &dtype));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(view, &storage_bytes));
+  for (int element = 0; element < int(Element::other); ++element) {
+    if (torch_dtype(Element(element)) == dtype) array.element = Element(element);
+  }
+  array.device = tensor.is_cpu() ? kHost : tensor.is_cuda() ? tensor.get_device_index() : kOtherDevice;
+  array.data = const_cast<void*>(tensor.const_data_ptr());
+  array.check_storage(tensor.storage_offset(), storage_bytes);
+  return array;
+}
+inline Array array_of(OptionalTensor& tensor) { return tensor ? array_of(*tensor) : Array{}; }
+
+// The same, but by a contiguous copy if it needs one and can be read.
 inline Array contiguous_array_of(Tensor& tensor) {
   const Array array = array_of(tensor);
-  return array.contiguous() ? array : array_of(tensor = torch::stable::contiguous(tensor));
+  return array.contiguous() || !array.in_storage ? array
+                                                 : array_of(tensor = torch::stable::contiguous(tensor));
 }
 inline Array contiguous_array_of(OptionalTensor& tensor) {
   return tensor ? contiguous_array_of(*tensor) : Array{};
 }
 
-// Contiguous and uninitialised, from torch's allocator.
-inline Tensor allocate(std::span<const int64_t> shape, Element element, int device) {
-  int64_t strides[4], count = 1;
-  bool overflows = false;
-  for (int axis = shape.size() - 1; axis >= 0; --axis) {
-    strides[axis] = count;
-    overflows |= __builtin_mul_overflow(count, std::max<int64_t>(shape[axis], 1), &count);
-  }
-  const int32_t device_type = device == kHost ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+// Uninitialised, from torch's allocator.
+inline Tensor allocate(const Array& like) {
+  const bool on_host = like.device == kHost;
+  const int32_t device_type = on_host ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
   AtenTensorHandle handle;
-  if (overflows || aoti_torch_empty_strided(shape.size(), shape.data(), strides, torch_dtype(element),
-                                            device_type, device, &handle) != AOTI_TORCH_SUCCESS) {
-    fail(device == kHost ? "can't allocate memory" : "CUDA out of memory.",
-         " Tried to allocate a tensor of shape ", shape);
+  if (aoti_torch_empty_strided(like.dim(), like.shape.sizes, like.strides, torch_dtype(like.element),
+                               device_type, like.device, &handle) != AOTI_TORCH_SUCCESS) {
+    fail(on_host ? "can't allocate memory" : "CUDA out of memory.", " Tried to allocate a tensor of shape ",
+         like.shape);
   }
   return Tensor(handle);
 }

@@ -1,4 +1,4 @@
-// The only list of cells. Schedules reach a cell through visit_cell and never name one.
+// The one table of cells. Python, both validators and both backends read it.
 #pragma once
 
 #include "cells/gru.h"
@@ -8,60 +8,43 @@
 
 namespace fused_rnn {
 
-// Returns visit(Cell{}) for the cell that `spec` describes.
+// Variants are the cell's maths, with its gates and states in their traits. A layer gets the first that fits.
+template <class... Variants>
+struct CellRow {
+  const char* name;
+  const char* family;   // its class in Python
+  int64_t options = 0;  // those that it takes besides kBias
+};
+
+// Calls visit(number, row) for each cell. Exported programs store the numbers.
 template <class Visitor>
-inline __attribute__((always_inline)) auto visit_cell(const Spec& spec, Visitor&& visit) {
-  switch (spec.cell) {
-    case CellKind::rnn_tanh:
-      return visit(Rnn<false>{});
-    case CellKind::rnn_relu:
-      return visit(Rnn<true>{});
-    case CellKind::gru:
-      return visit(Gru<true>{});
-    case CellKind::gru_reset_before:
-      return visit(Gru<false>{});
-    case CellKind::lstm:
-      break;
-  }
-  if (spec.layer_norm) return spec.peephole ? visit(Lstm<true, true>{}) : visit(Lstm<false, true>{});
-  return spec.peephole ? visit(Lstm<true, false>{}) : visit(Lstm<false, false>{});
+FUSED_HOST_INLINE void for_cells(Visitor&& visit) {
+  visit(0, CellRow<Rnn<false>>{"rnn_tanh", "RNN"});
+  visit(1, CellRow<Rnn<true>>{"rnn_relu", "RNN"});
+  visit(2, CellRow<Lstm<false, false>, Lstm<true, false>, Lstm<false, true>, Lstm<true, true>>{
+               "lstm", "LSTM", kProjection | kPeepholes | kLayerNorm});
+  visit(3, CellRow<Gru<true>>{"gru", "GRU", kLayerNorm});
+  visit(4, CellRow<Gru<false>>{"gru_reset_before", "GRU"});
+}
+
+// Returns visit(Variant{}) for a valid `spec`.
+template <class Visitor>
+FUSED_HOST_INLINE auto visit_cell(const Spec& spec, Visitor&& visit) {
+  decltype(visit(Rnn<false>{})) result{};
+  const auto attempt = [&](auto variant) {
+    constexpr CellTraits traits = decltype(variant)::traits;
+    const bool fits = traits.has_peephole == spec.peephole && (traits.takes_norm || !spec.layer_norm);
+    if (fits) result = visit(variant);
+    return fits;
+  };
+  for_cells([&]<class... Variants>(int number, CellRow<Variants...>) {
+    if (number == spec.cell) (void)(attempt(Variants{}) || ...);
+  });
+  return result;
 }
 
 inline CellTraits traits_of(const Spec& spec) {
-  return visit_cell(spec, [](auto cell) { return decltype(cell)::traits; });
-}
-
-// The reals in one row of a checkpoint: h, then c.
-inline int64_t checkpoint_width(const Spec& spec, const CellTraits& traits) {
-  return spec.output_size + (traits.has_c ? spec.hidden_size : 0);
-}
-
-struct WeightShape {
-  int64_t rows, columns;  // a vector has one row; an absent weight has none
-  bool is_matrix = false;
-  int64_t size() const { return rows * columns; }
-};
-
-inline WeightShape weight_shape(const Spec& spec, const CellTraits& traits, int weight) {
-  const int64_t hidden = spec.hidden_size, gates = traits.gates * hidden;
-  switch (weight) {
-    case kWeightIh:
-      return {gates, spec.input_size, true};
-    case kWeightHh:
-      return {gates, spec.output_size, true};
-    case kBiasIh:
-    case kBiasHh:
-      return {spec.bias, gates};
-    case kWeightHr:
-      return {spec.projection ? spec.output_size : 0, hidden, true};
-    case kPeephole:
-      return {spec.peephole, 3 * hidden};
-    case kGainIh:
-    case kGainHh:
-      return {spec.layer_norm, gates};
-    default:
-      return {traits.link == Link::normalize, hidden};
-  }
+  return visit_cell(spec, [](auto variant) { return decltype(variant)::traits; });
 }
 
 }  // namespace fused_rnn

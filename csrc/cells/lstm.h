@@ -13,7 +13,7 @@ struct Lstm {
                                      .kept = Norm ? 5 : 4,
                                      .first_kept = 4,
                                      .link = Norm ? Link::normalize : Link::none,
-                                     .has_c = true,
+                                     .states = 2,
                                      .has_peephole = Peephole,
                                      .takes_norm = Norm};
   enum { I, F, G, O, Squashed };

@@ -1,9 +1,12 @@
 #pragma once
 
-// Marks maths shared by the CPU and CUDA. It is always inlined, so the linker never gets to choose between
-// copies that were compiled for different instruction sets.
+// Always inlined, so the linker never gets to choose between copies that were compiled for different
+// instruction sets.
+#define FUSED_HOST_INLINE inline __attribute__((always_inline))
+
+// The same, for maths shared by the CPU and CUDA.
 #ifdef __CUDACC__
 #define FUSED_INLINE __host__ __device__ __forceinline__
 #else
-#define FUSED_INLINE inline __attribute__((always_inline))
+#define FUSED_INLINE FUSED_HOST_INLINE
 #endif

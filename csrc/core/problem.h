@@ -20,33 +20,41 @@ FUSED_INLINE constexpr DType real_of(DType dtype) { return dtype == DType::float
 FUSED_INLINE constexpr int64_t ceil_div(int64_t n, int64_t by) { return (n + by - 1) / by; }
 FUSED_INLINE constexpr int64_t round_up(int64_t n, int64_t to) { return ceil_div(n, to) * to; }
 
-// Exported programs store these numbers.
-enum class CellKind : int { rnn_tanh = 0, rnn_relu = 1, lstm = 2, gru = 3, gru_reset_before = 4 };
+// What adds weights to a cell. Exported programs store these bits.
+enum Option : int64_t { kBias = 1, kProjection = 4, kPeepholes = 8, kLayerNorm = 16 };
 
-// One direction's parameters, in the order that the ops list those present.
+// One direction's parameters, in the order that the ops list those present. cells/weights.h has their shapes.
 enum Weight : int {
-  kWeightIh,  // (G*H, I)
-  kWeightHh,  // (G*H, P)
-  kBiasIh,    // (G*H)
-  kBiasHh,    // (G*H)
-  kWeightHr,  // (P, H), the projection
-  kPeephole,  // (3*H)
-  kGainIh,    // (G*H), layer norm
-  kGainHh,    // (G*H)
-  kGainC,     // (H)
-  kShiftC,    // (H)
+  kWeightIh,
+  kWeightHh,
+  kBiasIh,
+  kBiasHh,
+  kWeightHr,
+  kPeephole,
+  kGainIh,
+  kGainHh,
+  kGainC,
+  kShiftC,
   kWeightCount
 };
+
+// A cell carries the first few of these from step to step. h is also its output.
+enum State : int { kH, kC, kMostStates };
 
 constexpr double kNormEpsilon = 1e-5;
 
 // What a layer computes, whatever its input.
 struct Spec {
-  CellKind cell;
+  int cell;     // its row in cells/cells.h
   DType dtype;  // of the input and the results
   int directions;
   int64_t input_size, hidden_size, output_size;
   bool bias, projection, peephole, layer_norm;
+
+  FUSED_INLINE int64_t options() const {
+    return bias * kBias | projection * kProjection | peephole * kPeepholes | layer_norm * kLayerNorm;
+  }
+  FUSED_INLINE int64_t width_of(int state) const { return state == kH ? output_size : hidden_size; }
 };
 
 // Element (t, b, u) lies at data[t*step_stride + (first + b)*row_stride + u*unit_stride], where `first` is
@@ -74,22 +82,21 @@ struct Sequence {
   const uint8_t* reset = nullptr;        // (T, B) on the device
 };
 
-// What the forward pass leaves for the backward pass, in a layout of the backend's own.
+// What the forward pass leaves for the backward pass.
 enum class Saving : int {
   nothing,
-  records,      // `record_bytes` for each of Sequence::tokens
-  checkpoints,  // (ceil(T / kCheckpointSteps), B, P + H for an LSTM, else P) reals
+  records,      // one for each of Sequence::tokens
+  checkpoints,  // both are in cells/record.h
 };
-constexpr int64_t kCheckpointSteps = 8;
 
 struct Direction {
   View weights[kWeightCount];             // unit_stride is 1
-  View h0, c0;                            // (B, P), (B, H), any dtype
+  View initial[kMostStates];              // (B, width), any dtype
   View dropout_mask;                      // (B, P) reals, contiguous, already scaled
   const int64_t* zoneout_seed = nullptr;  // on the device; null asks for the expectation
   View output;                            // (T, B, P), zero past a length
-  View h_n, c_n;                          // (B, P), (B, H); may be h0 and c0 themselves on the CPU
-  View h_states, c_states;                // (T, B, P), (T, B, H), zero past a length
+  View final[kMostStates];                // (B, width); may be `initial` itself on the CPU
+  View history[kMostStates];              // (T, B, width), zero past a length
   void* saved = nullptr;
 };
 
@@ -104,12 +111,12 @@ struct Layer {
 };
 
 struct DirectionGradients {
-  View output, h_n, c_n, h_states, c_states;  // given, with any strides
-  View h0, c0;                                // results
-  void* weights[kWeightCount] = {};           // results: contiguous reals, uninitialised on entry
+  View output, final[kMostStates], history[kMostStates];  // given, with any strides
+  View initial[kMostStates];                              // results
+  void* weights[kWeightCount] = {};                       // results: contiguous reals, uninitialised on entry
 };
 
-// In the backward pass the Layer's own results (output, h_n, ...) are absent.
+// In the backward pass the Layer's own results (output, final, history) are absent.
 struct LayerGradients {
   View input;  // result: contiguous, summed over the directions, zero past a length
   DirectionGradients directions[2];

@@ -27,10 +27,10 @@ FUSED_INLINE U scramble(U x) {
   return x ^ (x >> 16);
 }
 
-// Zoneout's draws are a pure function of (seed, t, row, h or c, unit), so no mask is ever stored.
-FUSED_INLINE uint32_t zoneout_key(int64_t seed, int64_t t, int64_t row, bool is_c) {
+// Zoneout's draws are a pure function of (seed, t, row, state, unit), so no mask is ever stored.
+FUSED_INLINE uint32_t zoneout_key(int64_t seed, int64_t t, int64_t row, int state) {
   const uint32_t step_key = scramble(uint32_t(seed) + uint32_t(t)) ^ uint32_t(seed >> 32);
-  return scramble(step_key + uint32_t(2 * row + is_c));
+  return scramble(step_key + uint32_t(2 * row + state));
 }
 
 // 24 random bits. The unit keeps its old value where they are below zoneout_threshold.

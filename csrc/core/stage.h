@@ -32,7 +32,7 @@ struct CellTraits {
   int gates, first_gates;
   int kept, first_kept;  // values per unit that the backward pass needs, besides h and c
   Link link = Link::none;
-  bool has_c = false;
+  int states = 1;  // h, or h and c
   bool has_peephole = false;
   bool reads_h = false;     // h reaches next_h outside W_hh, so d.h is written
   bool separate_e = false;  // d.e differs from d.a, so it is written too

@@ -16,14 +16,14 @@ class BackwardLoop : public TimeLoop<BackwardParams> {
       const DirectionGradients& given = gradients.directions[d];
       BackwardTrack& track = params.tracks[d];
       track.d_output = in_layer_dtype(given.output, spec.output_size);
-      track.d_h_states = in_layer_dtype(given.h_states, spec.output_size);
-      track.d_c_states = in_layer_dtype(given.c_states, spec.hidden_size);
-      track.d_h0 = given.h0;
-      track.d_c0 = given.c0;
-      params.has_extras |= given.h_states || given.c_states;
-      if (given.h0 || given.c0) reaches_initial_state_ = true;
-      job.copy_rows(given.h_n, h.batch(d), spec.output_size);
-      if (job.traits.has_c) job.copy_rows(given.c_n, c.batch(d), spec.hidden_size);
+      track.d_h_states = in_layer_dtype(given.history[kH], spec.output_size);
+      track.d_c_states = in_layer_dtype(given.history[kC], spec.hidden_size);
+      track.d_h0 = given.initial[kH];
+      track.d_c0 = given.initial[kC];
+      params.has_extras |= given.history[kH] || given.history[kC];
+      if (given.initial[kH] || given.initial[kC]) reaches_initial_state_ = true;
+      for (int s = 0; s < job.traits.states; ++s)
+        job.copy_rows(given.final[s], states[s].batch(d), spec.width_of(s));
       job.copy_rows({}, operand.batch(d), 0);
     }
     if (!is_stepwise()) return;
@@ -92,7 +92,7 @@ class Recomputer {
       : job_(job),
         loop_(job),
         buffer_(job.allocate_dense(job.spec.dtype, job.chunk_tokens(loop_.plan),
-                                   job.record.bytes / size_of(job.spec.dtype))) {}
+                                   job.record.size / size_of(job.spec.dtype))) {}
 
   const Matrix& gate_buffer() const { return loop_.gate_buffer(); }
 
@@ -100,7 +100,7 @@ class Recomputer {
     Records records;
     for (int d = 0; d < job_.spec.directions; ++d) {
       records.at(d) = buffer_.batch(d);
-      loop_.set_state(d, job_.checkpoint(d, chunk, false), job_.checkpoint(d, chunk, true));
+      loop_.set_states(d, job_.checkpoint(d, chunk));
     }
     loop_.run(chunk, records);
     return records;

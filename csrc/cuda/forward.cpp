@@ -9,38 +9,49 @@ ForwardLoop::ForwardLoop(Job& work)
   for (int d = 0; d < spec.directions; ++d) {
     const Direction& direction = job.layer.directions[d];
     ForwardTrack& track = params.tracks[d];
-    track.h_n = direction.h_n;
-    track.c_n = direction.c_n;
-    track.h_states = direction.h_states;
-    track.c_states = direction.c_states;
-    params.has_extras |= direction.h_states || direction.c_states;
-    if (direction.h0) starts_from_zero_ = false;
+    track.h_n = direction.final[kH];
+    track.c_n = direction.final[kC];
+    track.h_states = direction.history[kH];
+    track.c_states = direction.history[kC];
+    params.has_extras |= direction.history[kH] || direction.history[kC];
+    if (direction.initial[kH]) starts_from_zero_ = false;
   }
   if (!is_stepwise()) return;
   kernels_ = stepwise_forward_kernels(spec);
   if (job.traits.link != Link::none) allocate_scratch((job.traits.first_kept + 1) * spec.hidden_size);
 }
 
-void ForwardLoop::set_state(int direction, const View& new_h, const View& new_c) {
-  job.copy_rows(new_h, h.batch(direction), spec.output_size);
-  job.copy({.from = new_h,
-            .to = operand.batch(direction).view(),
-            .rows = job.batch,
-            .width = int(spec.output_size),
-            .padded_width = plan.operand_stride,
-            .mask = params.tracks[direction].dropout_mask,
-            .to_tf32 = plan.tiling.tensor_cores && spec.dtype == DType::float32});
-  if (job.traits.has_c) job.copy_rows(new_c, c.batch(direction), spec.hidden_size);
+void ForwardLoop::set_states(int direction, const Checkpoint& checkpoint) {
+  const auto load = [&](const View* from, int64_t first, int64_t rows) {
+    if (rows == 0) return;
+    const auto own = [&](const View& view) { return view.shifted(first * view.row_stride); };
+    for (int s = 0; s < job.traits.states; ++s) {
+      const int width = int(spec.width_of(s));
+      job.copy({own(from[s]), own(states[s].batch(direction).view()), rows, width, width});
+    }
+    job.copy({.from = own(from[kH]),
+              .to = own(operand.batch(direction).view()),
+              .rows = rows,
+              .width = int(spec.output_size),
+              .padded_width = plan.operand_stride,
+              .mask = job.layer.directions[direction].dropout_mask.shifted(first * spec.output_size).data,
+              .to_tf32 = plan.tiling.tensor_cores && spec.dtype == DType::float32});
+  };
+  load(checkpoint.states, 0, checkpoint.rows);
+  load(job.layer.directions[direction].initial, checkpoint.rows, job.batch - checkpoint.rows);
 }
 
 void ForwardLoop::save_checkpoint(Chunk chunk) {
-  const auto save = [&](const Matrix& state, const View& to) {
-    job.copy({state.view(), to, job.batch, int(state.stride), int(state.stride)});
-  };
   job.flush_copies();  // copies that share a launch have no order
   for (int d = 0; d < spec.directions; ++d) {
-    save(h.batch(d), job.checkpoint(d, chunk, false));
-    if (job.traits.has_c) save(c.batch(d), job.checkpoint(d, chunk, true));
+    if (chunk.first == 0)
+      job.device.fill(job.layer.directions[d].saved, 0,
+                      checkpoint_bytes(spec, job.batch, job.layer.sequence.tokens));
+    const Checkpoint to = job.checkpoint(d, chunk);
+    for (int s = 0; s < job.traits.states; ++s) {
+      const int width = int(spec.width_of(s));
+      job.copy({states[s].batch(d).view(), to.states[s], to.rows, width, width});
+    }
   }
 }
 
@@ -82,9 +93,7 @@ void ForwardLoop::run_step(int64_t step) {
 void run_forward(Device& device, const Layer& layer, Schedules schedules) {
   Job job(device, layer, schedules);
   ForwardLoop loop(job);
-  for (int d = 0; d < layer.spec.directions; ++d) {
-    loop.set_state(d, layer.directions[d].h0, layer.directions[d].c0);
-  }
+  for (int d = 0; d < layer.spec.directions; ++d) loop.set_states(d);
   for (int64_t index = 0; index < job.chunk_count(loop.plan); ++index) {
     const Chunk chunk = job.chunk(loop.plan, index);
     if (layer.saving == Saving::checkpoints) loop.save_checkpoint(chunk);

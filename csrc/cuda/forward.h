@@ -15,7 +15,8 @@ class ForwardLoop : public TimeLoop<ForwardParams> {
   // The gates of a chunk, (D, tokens, G*H). Between chunks it is free for other use.
   const Matrix& gate_buffer() const { return a_; }
 
-  void set_state(int direction, const View& new_h, const View& new_c);
+  // The rows that the checkpoint lacks start from the initial states.
+  void set_states(int direction, const Checkpoint& checkpoint = {});
   void save_checkpoint(Chunk chunk);
   void run(Chunk chunk, const Records& records);  // records without data are not written
 

@@ -112,7 +112,8 @@ void Gradients::add_matrices(int direction, const Span& span, const Matrix& reco
   if (results[kWeightIh])
     add_rows(kWeightIh, 0, job_.gate_width, adjoints_.a, job_.inputs(plan_, span, true));
   if (results[kWeightHh]) {
-    add_rows(kWeightHh, 0, first_width, adjoints_.e, dropped_h(direction, span, recorded(job_.record.h)));
+    add_rows(kWeightHh, 0, first_width, adjoints_.e,
+             dropped_h(direction, span, recorded(job_.record.states[kH])));
     if (job_.traits.link == Link::product) {
       add_rows(kWeightHh, first_width, job_.gate_width, adjoints_.e, recorded(job_.record.link));
     }

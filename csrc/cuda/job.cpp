@@ -23,7 +23,7 @@ Job::Job(Device& gpu, const Layer& work, Schedules schedules)
       layer(work),
       spec(work.spec),
       traits(traits_of(spec)),
-      record(record_layout(spec)),
+      record(record_layout(spec, traits, cuda_record(spec.dtype))),
       real(real_of(spec.dtype)),
       batch(work.sequence.batch),
       gate_width(traits.gates * spec.hidden_size),
@@ -83,17 +83,21 @@ Matrix Job::allocate_dense(DType dtype, int64_t rows, int64_t width) {
 Records Job::saved_records(Chunk chunk) const {
   Records records;
   for (int d = 0; d < spec.directions; ++d) {
-    const Matrix all{layer.directions[d].saved, spec.dtype, record.bytes / size_of(spec.dtype)};
+    const Matrix all{layer.directions[d].saved, spec.dtype, record.size / size_of(spec.dtype)};
     records.at(d) = all.from_row(span(chunk, d).first_token);
   }
   return records;
 }
 
 // Only the checkpoints that begin a chunk are used.
-View Job::checkpoint(int direction, Chunk chunk, bool is_c) const {
+Checkpoint Job::checkpoint(int direction, Chunk chunk) const {
+  const Span first = span({chunk.first, 1}, direction);
   const int64_t width = checkpoint_width(spec, traits);
+  const int64_t row = checkpoint_row(first.first_time, batch, [&](int64_t t) { return first_token(t); });
   const View all{.data = layer.directions[direction].saved, .dtype = real, .row_stride = width};
-  return all.shifted(chunk.first / kCheckpointSteps * batch * width + (is_c ? spec.output_size : 0));
+  Checkpoint found{.rows = first.tokens};
+  for (int s = 0; s < traits.states; ++s) found.states[s] = all.shifted(row * width + s * spec.output_size);
+  return found;
 }
 
 void Job::copy(const Copy& job) {

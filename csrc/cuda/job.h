@@ -22,6 +22,12 @@ struct Span {
 // A chunk's records in each direction, as rows of the layer's dtype.
 using Records = std::array<Matrix, 2>;
 
+// The states of the rows that a chunk's first step has.
+struct Checkpoint {
+  View states[kMostStates];
+  int64_t rows = 0;
+};
+
 // One weight matrix of every direction.
 struct WeightMatrices {
   std::array<Matrix, 2> of;
@@ -49,7 +55,7 @@ class Job {
   Matrix allocate_dense(DType dtype, int64_t rows, int64_t width);
   View sequence_view(const Matrix& tokens) const;
   Records saved_records(Chunk chunk) const;
-  View checkpoint(int direction, Chunk chunk, bool is_c) const;
+  Checkpoint checkpoint(int direction, Chunk chunk) const;
 
   // Copies wait for each other, to share a launch. Whatever else goes through a Job flushes them first.
   void copy(const Copy& job);

@@ -3,10 +3,13 @@
 
 #include <stddef.h>
 
-#include "cuda/record.h"
+#include "cells/record.h"
+#include "cells/weights.h"
 #include "cuda/tiling.h"
 
 namespace fused_rnn::cuda {
+
+constexpr int64_t kAlignment = kCudaAlignment;
 
 struct Timeline {
   Sequence sequence;                      // without batch_sizes, which live on the host

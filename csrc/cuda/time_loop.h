@@ -21,11 +21,11 @@ class TimeLoop {
   explicit TimeLoop(Job& work)
       : plan(work.plan(kForward ? Pass::forward : Pass::backward)), job(work), spec(work.spec) {
     describe_layer();
-    h = job.allocate_dense(job.real, job.batch, spec.output_size);
-    if (job.traits.has_c) c = job.allocate_dense(job.real, job.batch, spec.hidden_size);
+    for (int s = 0; s < job.traits.states; ++s)
+      states[s] = job.allocate_dense(job.real, job.batch, spec.width_of(s));
     operand = job.allocate_dense(spec.dtype, job.batch, plan.operand_stride);
-    point(&Track::h, h);
-    point(&Track::c, c);
+    point(&Track::h, states[kH]);
+    point(&Track::c, states[kC]);
     point(&Track::next_operand, operand);
     is_stepwise() ? prepare_stepwise() : prepare_tiles();
   }
@@ -100,7 +100,7 @@ class TimeLoop {
   Job& job;
   const Spec& spec;
   Params params;
-  Matrix h, c, operand;
+  Matrix states[kMostStates], operand;
   // Stepwise.
   Matrix product, inner_operand, inner_product;
   WeightMatrices weight_hh, weight_hr;

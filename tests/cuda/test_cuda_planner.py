@@ -8,7 +8,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fused_rnn import _cuda_backend, _native, _schema
+from fused_rnn import _cuda_backend, _native
+from fused_rnn._ops import schema
 
 pytestmark = pytest.mark.skipif("cuda_on_host" not in sys.modules, reason="needs the host build")
 
@@ -17,10 +18,19 @@ A100 = H100 | {"architecture": 80, "multiprocessors": 108, "shared_bytes": 163 <
 T4 = H100 | {"architecture": 75, "multiprocessors": 40, "shared_bytes": 64 << 10}
 
 
-def plan(schedule, hidden, batch, steps=100, cell=_schema.LSTM, flags=0, dtype=torch.float16, backward=False):
+def plan(
+    schedule,
+    hidden,
+    batch,
+    steps=100,
+    cell=schema.CELL_NUMBERS["lstm"],
+    flags=0,
+    dtype=torch.float16,
+    backward=False,
+):
     spec = _native._C.Spec(cell, flags, _native.DTYPES[dtype], hidden, hidden, hidden)
     with _cuda_backend.force_schedule(schedule):
-        text = _cuda_backend.plan(spec, steps, batch, flags | _schema.ALLOW_TF32, backward, 0)
+        text = _cuda_backend.plan(spec, steps, batch, flags | schema.ALLOW_TF32, backward, 0)
     sizes = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", text)}
     return {"schedule": text.split(":")[0], "reason": text[text.index("(") + 1 : -1], **sizes}
 
@@ -34,8 +44,10 @@ def plan(schedule, hidden, batch, steps=100, cell=_schema.LSTM, flags=0, dtype=t
             "hidden": st.integers(1, 2500) | st.integers(1, 100_000),
             "batch": st.integers(1, 600) | st.integers(1, 10_000_000),
             "steps": st.integers(1, 1_000_000),
-            "cell": st.sampled_from([_schema.LSTM, _schema.GRU, _schema.RNN_TANH]),
-            "flags": st.sampled_from([0, _schema.BIDIRECTIONAL, _schema.RECOMPUTE]),
+            "cell": st.sampled_from(
+                [schema.CELL_NUMBERS["lstm"], schema.CELL_NUMBERS["gru"], schema.CELL_NUMBERS["rnn_tanh"]]
+            ),
+            "flags": st.sampled_from([0, schema.BIDIRECTIONAL, schema.RECOMPUTE]),
             "dtype": st.sampled_from(list(_native.DTYPES)),
         }
     ),
@@ -45,7 +57,8 @@ def test_every_plan_fits_its_device(set_limits, limits, schedule, problem):
     forward, backward = (plan(schedule, **problem, backward=backward) for backward in (False, True))
     assert forward["chunk_steps"] == backward["chunk_steps"]
     assert (
-        forward["chunk_steps"] == problem["steps"] or forward["chunk_steps"] % _schema.CHECKPOINT_STEPS == 0
+        forward["chunk_steps"] == problem["steps"]
+        or forward["chunk_steps"] % _native._C.CHECKPOINT_STEPS == 0
     )
     assert min(forward["chunk_steps"], problem["steps"]) * problem["batch"] < 2**31
     for found in (forward, backward):
@@ -89,8 +102,8 @@ def test_the_team_grows_with_the_layer(set_limits, limits, hidden, default, fast
     [
         ("block", {"hidden": 129}, "cannot hold"),
         ("grid", {"dtype": torch.float64}, "float64"),
-        ("grid", {"flags": _schema.LAYER_NORM}, "layer norm"),
-        ("tiled", {"cell": _schema.GRU_RESET_BEFORE}, "two-stage"),
+        ("grid", {"flags": schema.LAYER_NORM}, "layer norm"),
+        ("tiled", {"cell": schema.CELL_NUMBERS["gru_reset_before"]}, "two-stage"),
     ],
 )
 def test_forcing_falls_back_and_says_why(set_limits, schedule, problem, reason):
@@ -103,7 +116,7 @@ def test_forcing_falls_back_and_says_why(set_limits, schedule, problem, reason):
 def test_recompute_holds_about_an_eighth_of_the_steps(set_limits):
     set_limits(**H100)
     assert plan("default", 256, batch=32, steps=512)["chunk_steps"] == 512
-    assert plan("default", 256, batch=32, steps=512, flags=_schema.RECOMPUTE)["chunk_steps"] == 64
+    assert plan("default", 256, batch=32, steps=512, flags=schema.RECOMPUTE)["chunk_steps"] == 64
 
 
 def test_an_unknown_schedule_is_refused():

@@ -8,7 +8,8 @@ import torch
 from accuracy import assert_accurate, assert_same_bits, distance
 from problems import CELLS, DTYPES, Problem, Trial, dtype_name, each_cell_with
 
-from fused_rnn import _cuda_backend, _native, _schema
+from fused_rnn import _cuda_backend, _native
+from fused_rnn._ops import schema
 
 HOST = sys.modules.get("cuda_on_host")
 pytestmark = pytest.mark.skipif(
@@ -18,10 +19,10 @@ host_only = pytest.mark.skipif(not HOST, reason="pretends to be another GPU")
 
 TILE_SCHEDULES = _cuda_backend.SCHEDULES[1:]
 TILE_CELLS = {
-    "lstm": _schema.LSTM,
-    "gru": _schema.GRU,
-    "rnn_tanh": _schema.RNN_TANH,
-    "rnn_relu": _schema.RNN_RELU,
+    "lstm": schema.CELL_NUMBERS["lstm"],
+    "gru": schema.CELL_NUMBERS["gru"],
+    "rnn_tanh": schema.CELL_NUMBERS["rnn_tanh"],
+    "rnn_relu": schema.CELL_NUMBERS["rnn_relu"],
 }
 TILE_FEATURES = [
     "no_state final_loss",
@@ -54,7 +55,7 @@ def forced(schedule, problem, tf32=False):
             pytest.skip(f"needs sm_{oldest}0")
     with _cuda_backend.force_schedule(schedule):
         if schedule != "stepwise":
-            flags = _schema.BIDIRECTIONAL * ("bidirectional" in problem) | _schema.ALLOW_TF32 * tf32
+            flags = schema.BIDIRECTIONAL * ("bidirectional" in problem) | schema.ALLOW_TF32 * tf32
             sizes = problem.inputs, problem.hidden, problem.hidden
             spec = _native._C.Spec(TILE_CELLS[problem.cell], flags, _native.DTYPES[problem.dtype], *sizes)
             for backward in (False, True):
@@ -202,7 +203,14 @@ def test_a_nan_stays_in_its_row(schedule, dtype, gpu):
 def test_the_op_takes_float32_gradients_for_half_results(schedule, gpu):
     layer = Problem("gru").module().to(gpu, torch.float16)
     input = torch.randn(3, 2, 7, device=gpu, dtype=torch.float16)
-    call = (input, list(layer.parameters()), _schema.GRU, _schema.BIAS | _schema.SAVE, *[None] * 7, 0.0)
+    call = (
+        input,
+        list(layer.parameters()),
+        schema.CELL_NUMBERS["gru"],
+        schema.BIAS | schema.SAVE,
+        *[None] * 7,
+        0.0,
+    )
     with _cuda_backend.force_schedule(schedule), torch.no_grad():
         output, _, saved = torch.ops.fused_rnn.forward(*call)
         given = torch.randn_like(output)
@@ -217,7 +225,7 @@ def test_the_op_takes_float32_gradients_for_half_results(schedule, gpu):
 @pytest.mark.parametrize("length", [-1, 12, 2**40])
 def test_a_bad_length_fails_an_assertion(length, gpu):
     layer = Problem("gru").module()
-    arguments = torch.randn(11, 2, 7), list(layer.parameters()), _schema.GRU, _schema.BIAS
+    arguments = torch.randn(11, 2, 7), list(layer.parameters()), schema.CELL_NUMBERS["gru"], schema.BIAS
     with pytest.raises(RuntimeError, match="lengths must lie between"), torch.no_grad():
         torch.ops.fused_rnn.forward(*arguments, lengths=torch.tensor([3, length]))
 

@@ -62,16 +62,6 @@ def test_lazily_negated_tensors():
 
 
 @torch.no_grad()
-def test_tensors_without_plain_memory_raise():
-    cell = GRUCell(5, 9)
-    with pytest.raises(RuntimeError, match="SparseCPU"):
-        cell(torch.randn(3, 5).to_sparse())
-    cell.weight_hh.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="weight_hh has no storage"):
-        cell(torch.randn(3, 5))
-
-
-@torch.no_grad()
 def test_results_are_ordinary_tensors():
     result = GRUCell(5, 9)(torch.randn(3, 5))
     assert result.resize_(100).numel() == 100

@@ -7,7 +7,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_map
 
 import fused_rnn
-from fused_rnn import _modes, _native
+from fused_rnn import _native
+from fused_rnn._ops.dtypes import allows_tf32
 
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
@@ -92,4 +93,4 @@ def test_unfused_paths_follow_autocast():
 @pytest.mark.parametrize(("precision", "allowed"), [("tf32", True), ("ieee", False), ("none", False)])
 def test_tf32_follows_cudnn_s_switch_for_rnns(set_precision, precision, allowed):
     set_precision(torch.backends.cudnn.rnn, precision)
-    assert _modes.allows_tf32() is allowed
+    assert allows_tf32() is allowed

@@ -19,7 +19,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fused_rnn
-from fused_rnn import _schema
+from fused_rnn._ops import schema
+from fused_rnn._ops.call import Call
 
 TIME_AND_BATCH = {0: Dim("time"), 1: Dim("batch")}
 
@@ -107,16 +108,19 @@ def op_arguments(case, device):
     dtype = torch.bfloat16 if case == "half" else torch.float32
     layer = build(fused_rnn, name, device=device, dtype=dtype, **stack, **options)
     input = example(name, 9, device=device, dtype=dtype)
-    call = _schema.Call(input, list(layer._read_weights()), layer._cell(), layer._flags)
+    call = Call(input, list(layer._read_weights()), layer._cell(), layer._flags)
     state = torch.randn(4, 4, HIDDEN, device=device, requires_grad=True)
     if case == "packed":
         packed = pack_padded_sequence(input, [9, 4, 4, 1])
-        call = call._replace(input=packed.data, batch_sizes=packed.batch_sizes, h0=state)
+        call = call._replace(input=packed.data, batch_sizes=packed.batch_sizes, state=(state,))
+    if case == "batch_first":
+        call = call._replace(flags=call.flags | schema.BATCH_FIRST)
+    if case == "unbatched":
+        call = call._replace(input=input[0], state=(state[:, 0].detach().requires_grad_(),))
     if case == "options":
         call = call._replace(
-            flags=call.flags | _schema.RETURN_STATES | _schema.RECOMPUTE,
-            h0=state,
-            c0=state.detach().cos(),
+            flags=call.flags | schema.RETURN_STATES | schema.RECOMPUTE,
+            state=(state, state.detach().cos()),
             lengths=torch.tensor([9, 0, 3, 5], device=device),
             reset=torch.rand(9, 4, device=device) < 0.3,
             dropout_mask=state.detach().sin(),
@@ -126,21 +130,23 @@ def op_arguments(case, device):
     return call._replace(input=call.input.requires_grad_())
 
 
-@pytest.mark.parametrize("case", ["plain", "half", "step", "packed", "options"])
+@pytest.mark.parametrize("case", ["plain", "half", "step", "packed", "options", "batch_first", "unbatched"])
 def test_opcheck(case, device):
     call = op_arguments(case, device)
-    torch.library.opcheck(torch.ops.fused_rnn.forward.default, tuple(call))
+    torch.library.opcheck(torch.ops.fused_rnn.forward.default, call.op_arguments())
 
     call = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, call)
-    call = call._replace(flags=call.flags | _schema.SAVE)
+    call = call._replace(flags=call.flags | schema.SAVE)
     # A backend need not write every byte of `saved`, so runs cannot be compared by it.
     checks = ("test_schema", "test_faketensor")
-    torch.library.opcheck(torch.ops.fused_rnn.forward.default, tuple(call), test_utils=checks)
-    first, *_, saved = torch.ops.fused_rnn.forward(*call)
+    torch.library.opcheck(torch.ops.fused_rnn.forward.default, call.op_arguments(), test_utils=checks)
+    first, *_, saved = torch.ops.fused_rnn.forward(*call.op_arguments())
     incoming = [None] * 5
     incoming[case == "step"] = torch.randn_like(first)
-    needs = [int(operand is not None) for operand in (call.input, call.h0, call.c0, *call.weights)]
-    torch.library.opcheck(torch.ops.fused_rnn.backward.default, (*call, saved, *incoming, needs))
+    needs = [int(operand is not None) for operand in call.operands()]
+    torch.library.opcheck(
+        torch.ops.fused_rnn.backward.default, (*call.op_arguments(), saved, *incoming, needs)
+    )
 
 
 def test_make_fx_takes_a_reset_of_zeros_and_ones():

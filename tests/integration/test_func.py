@@ -23,28 +23,12 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 import fused_rnn
-from fused_rnn import _modes
 
 DOUBLE = {"dtype": torch.float64}  # torch.nn's float64 path has no oneDNN, so it can serve as the yardstick
 
 
 def stack_of(results):
     return [torch.stack(parts) for parts in zip(*map(floats, results), strict=True)]
-
-
-def test_the_private_names_that_detect_transforms():
-    seen = []
-
-    def probe(x):
-        seen.append((_modes.is_transformed(), _modes.is_eager(), _modes.is_only_mapped()))
-        return x.sum()
-
-    x = torch.ones(2)
-    func.grad(probe)(x), func.vmap(probe)(x), func.jvp(probe, (x,), (x,))
-    with forward_ad.dual_level():
-        probe(x)
-    probe(x)
-    assert seen == [(True, False, index == 1) for index in range(4)] + [(False, True, False)]
 
 
 def test_a_state_that_outlived_its_transform_still_passes_gradients():

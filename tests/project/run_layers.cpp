@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include "cpu/passes.h"
+#include "cpu/passes/passes.h"
 
 using namespace fused_rnn;
 
@@ -56,12 +56,12 @@ class Tensors {
   std::mt19937 random_;
 };
 
-void run(CellKind cell, DType dtype, bool options) {
+void run(int cell, int64_t taken, DType dtype, bool options) {
   static const int64_t lengths[kBatch] = {11, 3, 0, 11, 7, 1, 9, 11, 2, 8}, seed = 12345;
-  const bool extras = options && cell == CellKind::lstm;
-  const int64_t outputs = extras ? 19 : kHidden;
-  const Spec spec{cell,    dtype, 2,      kInputs, kHidden,
-                  outputs, true,  extras, extras,  extras || (options && cell == CellKind::gru)};
+  const auto has = [&](Option option) { return options && taken & option; };
+  const int64_t outputs = has(kProjection) ? 19 : kHidden;
+  const Spec spec{
+      cell, dtype, 2, kInputs, kHidden, outputs, true, has(kProjection), has(kPeepholes), has(kLayerNorm)};
   Tensors tensors;
   Layer layer{.spec = spec,
               .sequence = {kSteps, kBatch, kSteps * kBatch, nullptr, options ? lengths : nullptr},
@@ -74,8 +74,10 @@ void run(CellKind cell, DType dtype, bool options) {
     Direction& direction = layer.directions[d];
     direction.output = output.shifted(d * outputs);
     direction.zoneout_seed = &seed;
-    direction.saved =
-        tensors.add(DType::float64, kSteps, kBatch, cpu::record_bytes(spec) / 8 + 1, false).data;
+    direction.saved = tensors
+                          .add(DType::float64, kSteps, kBatch,
+                               record_layout(spec, traits_of(spec), cpu_record(dtype)).size / 8 + 1, false)
+                          .data;
     gradients.directions[d].output = tensors.add(dtype, kSteps, kBatch, outputs, false);
     for (int which = 0; which < kWeightCount; ++which) {
       const WeightShape shape = weight_shape(spec, traits_of(spec), which);
@@ -99,7 +101,7 @@ int main() {
   for (const bool options : {false, true}) {
     cpu::overrides() = {.unit_slices = 2, .packed = !options};
     for (const DType dtype : {DType::float32, DType::float64, DType::bfloat16, DType::float16}) {
-      for (int cell = 0; cell <= int(CellKind::gru_reset_before); ++cell) run(CellKind(cell), dtype, options);
+      for_cells([&](int cell, auto row) { run(cell, row.options, dtype, options); });
     }
   }
 }

@@ -37,7 +37,11 @@ def build_layers(compiler, folder, link_flags):
     """With the portable kernels alone: those that the rest of the suite holds to the reference here."""
     only_portable = [f"-D{name}_kernels=portable_kernels" for name in ("avx2", "avx512", "avx512_bf16")]
     cpu = ROOT / "csrc/cpu"
-    sources = [ROOT / "tests/project/run_layers.cpp", *cpu.glob("*.cpp"), cpu / "isa/portable.cpp"]
+    sources = [
+        ROOT / "tests/project/run_layers.cpp",
+        *(path for path in cpu.rglob("*.cpp") if path.parent.name != "isa"),
+        cpu / "isa/portable.cpp",
+    ]
     program = folder / "run_layers"
     output_of(
         compiler, "-std=c++20", "-O3", f"-I{ROOT}/csrc", *only_portable, *sources, *link_flags, "-o", program

@@ -57,7 +57,7 @@ struct CellStages {
   static FUSED_INLINE Lanes entering(const Place& at, const Stage& stage, int kept) {
     Lanes u{};
     if (traits.reads_h) u.h = at.get(stage.h);
-    if (traits.has_c) u.c = at.get(stage.c);
+    if (traits.states > kC) u.c = at.get(stage.c);
     if (traits.has_peephole) at.get_gates(u.peephole, stage.peephole, 3);
     at.get_gates(u.kept, stage.kept, kept);
     return u;
@@ -71,7 +71,7 @@ struct CellStages {
       at.get_gates(u.e, stage.e, traits.first_gates);
       Cell::first(u);
       at.put(linked ? stage.link : stage.next_h, linked ? u.link : u.next_h);
-      if (traits.has_c) at.put(stage.next_c, u.next_c);
+      if (traits.states > kC) at.put(stage.next_c, u.next_c);
       if (stage.kept) at.put_gates(stage.kept, u.kept, 0, traits.first_kept);
     });
   }
@@ -103,14 +103,14 @@ struct CellStages {
   static FUSED_INLINE Lanes first_backward_at(const Place& at, const Stage& stage, const Stage& adjoint) {
     Lanes d{};
     d.next_h = at.get(adjoint.next_h);
-    if (traits.has_c) d.next_c = at.get(adjoint.next_c);
+    if (traits.states > kC) d.next_c = at.get(adjoint.next_c);
     if (linked) d.link = at.get(adjoint.link);
     Cell::first_backward(entering(at, stage, traits.kept), d);
     // A product link's gate has been stored already, and other threads may be reading it.
     at.put_gates(adjoint.a, d.a, 0, traits.first_gates);
     if (traits.separate_e) at.put_gates(adjoint.e, d.e, 0, traits.gates);
     if (traits.reads_h) at.put(adjoint.h, d.h);
-    if (traits.has_c) at.put(adjoint.c, d.c);
+    if (traits.states > kC) at.put(adjoint.c, d.c);
     return d;
   }
 

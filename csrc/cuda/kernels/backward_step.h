@@ -55,8 +55,8 @@ struct BackwardStep : Step<T, BackwardParams, BackwardTrack> {
     const T* from = this->record(p.record.kept) + unit;
     FUSED_UNROLL
     for (int i = 0; i < Cell::traits.kept; ++i, from += p.hidden) saved.kept[i] = *from;
-    if constexpr (Cell::traits.reads_h) saved.h = this->record(p.record.h)[unit];
-    if constexpr (Cell::traits.has_c) saved.c = this->template record<Real>(p.record.c)[unit];
+    if constexpr (Cell::traits.reads_h) saved.h = this->record(p.record.states[kH])[unit];
+    if constexpr (Cell::traits.states > kC) saved.c = this->template record<Real>(p.record.states[kC])[unit];
     return saved;
   }
 

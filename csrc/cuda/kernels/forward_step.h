@@ -53,7 +53,7 @@ struct ForwardStep : Step<T, ForwardParams, ForwardTrack> {
   template <class Cell>
   FUSED_DEVICE void save_first_stage(const Unit<Real>& u, int unit) const {
     save_kept<0, Cell::traits.first_kept>(u, unit);
-    if constexpr (Cell::traits.has_c) save<Real>(p.record.c, unit, u.c);
+    if constexpr (Cell::traits.states > kC) save<Real>(p.record.states[kC], unit, u.c);
   }
 
   FUSED_DEVICE void advance_c(int unit, Real carried, Real next) const {
@@ -67,7 +67,7 @@ struct ForwardStep : Step<T, ForwardParams, ForwardTrack> {
     this->carried_h()[unit] = h;
     if (site.exists && track.output)
       track.output.template at<T>(site.token)[unit] = narrow<T>(this->if_active(h));
-    if (has_record()) save_operand(p.record.h, unit, entering(carried));
+    if (has_record()) save_operand(p.record.states[kH], unit, entering(carried));
   }
 
  private:

@@ -92,7 +92,7 @@ class RowBackward {
   FUSED_DEVICE void first_stage(int unit, Real d_link) {
     Unit<Real> u{}, d{};
     const Saved<Cell, T> record = step.template load_saved<Cell>(unit);
-    const Real carried_c = Cell::traits.has_c ? step.carried_c()[unit] : Real(0);
+    const Real carried_c = Cell::traits.states > kC ? step.carried_c()[unit] : Real(0);
     step.template load_peepholes<Cell>(u, unit);
     Routed<Real> d_h, d_c;
     if (p.projection || kLink != Link::none) {
@@ -101,7 +101,7 @@ class RowBackward {
     } else {
       d_h = take_in_d_h(step, unit);
     }
-    if constexpr (Cell::traits.has_c) d_c = step.route_c(unit, carried_c);
+    if constexpr (Cell::traits.states > kC) d_c = step.route_c(unit, carried_c);
     record.fill(u);
     d.next_h = d_h.to_cell;
     d.next_c = d_c.to_cell;
@@ -109,7 +109,7 @@ class RowBackward {
     Cell::first_backward(u, d);
 
     if (!p.projection) step.carried_h()[unit] = step.leaving(d_h.past_cell, d.h);
-    if constexpr (Cell::traits.has_c) step.carried_c()[unit] = step.leaving(d_c.past_cell, d.c);
+    if constexpr (Cell::traits.states > kC) step.carried_c()[unit] = step.leaving(d_c.past_cell, d.c);
     if constexpr (Cell::traits.has_peephole) {
       FUSED_UNROLL
       for (int i = 0; i < 3; ++i) step.add_to_gradient(kPeephole, i * p.hidden + unit, d.peephole[i]);

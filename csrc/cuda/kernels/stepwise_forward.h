@@ -113,7 +113,7 @@ class RowForward {
     Unit<Real> u{};
     const auto a = load_a(unit);
     const auto e = load_e(unit);
-    const Real h = load_h(unit), c = Cell::traits.has_c ? step.carried_c()[unit] : Real(0);
+    const Real h = load_h(unit), c = Cell::traits.states > kC ? step.carried_c()[unit] : Real(0);
     step.template load_peepholes<Cell>(u, unit);
     combine(a, kScaleA, unit, step.has_record(), u.a);
     combine(e, kScaleE, unit, step.has_record(), u.e);
@@ -122,7 +122,7 @@ class RowForward {
     Cell::first(u);
 
     if (step.has_record()) step.template save_first_stage<Cell>(u, unit);
-    if constexpr (Cell::traits.has_c) step.advance_c(unit, c, u.next_c);
+    if constexpr (Cell::traits.states > kC) step.advance_c(unit, c, u.next_c);
     if constexpr (kLink == Link::none) {
       emit(unit, h, u.next_h);
     } else {

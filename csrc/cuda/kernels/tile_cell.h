@@ -74,7 +74,7 @@ class TileForward {
   FUSED_DEVICE void load_state(int row, Loaded& loaded) const {
     const auto step = step_at(row, loaded.fate);
     loaded.h = load_carried<Persistent>(step.carried_h() + unit_);
-    if constexpr (Cell::traits.has_c) loaded.c = load_carried<Persistent>(step.carried_c() + unit_);
+    if constexpr (Cell::traits.states > kC) loaded.c = load_carried<Persistent>(step.carried_c() + unit_);
   }
 
   FUSED_DEVICE void finish(int row, const Loaded& loaded, const Sums<kGates>& products, T* operand,
@@ -91,7 +91,7 @@ class TileForward {
     u.c = step.entering(loaded.c);
     Cell::first(u);
     step.advance_h(unit_, loaded.h, u.next_h, *operand);
-    if constexpr (Cell::traits.has_c) step.advance_c(unit_, loaded.c, u.next_c);
+    if constexpr (Cell::traits.states > kC) step.advance_c(unit_, loaded.c, u.next_c);
     if (step.has_record()) step.template save_first_stage<Cell>(u, unit_);
   }
 
@@ -144,8 +144,8 @@ class TileBackward {
     const int slot = unit_ & 7;
     const int field = slot < Cell::traits.kept
                           ? int(p.record.kept) + (slot * p.hidden + unit_) * int(sizeof(T))
-                      : Cell::traits.has_c ? int(p.record.c) + unit_ * int(sizeof(float))
-                                           : int(p.record.h) + unit_ * int(sizeof(T));
+                      : Cell::traits.states > kC ? int(p.record.states[kC]) + unit_ * int(sizeof(float))
+                                                 : int(p.record.states[kH]) + unit_ * int(sizeof(T));
     prefetch_token(step.track.records, step.track, step.site, moment_.rows, direction_ == 0, field);
     return loaded;
   }
@@ -154,17 +154,17 @@ class TileBackward {
   FUSED_DEVICE void load_state(int row, Loaded& loaded) const {
     const auto step = step_at(row, loaded.fate);
     loaded.d_h = load_carried<Persistent>(step.carried_h() + unit_);
-    if constexpr (Cell::traits.has_c) loaded.d_c = load_carried<Persistent>(step.carried_c() + unit_);
+    if constexpr (Cell::traits.states > kC) loaded.d_c = load_carried<Persistent>(step.carried_c() + unit_);
   }
 
   FUSED_DEVICE void finish(int row, const Loaded& loaded, const Sums<1>& product, T* operand,
                            int panel_stride) const {
     const auto step = step_at(row, loaded.fate);
     const Routed<float> d_h = step.route_h(unit_, loaded.d_h, loaded.d_output, loaded.flows, product.of[0]);
-    const Routed<float> d_c = Cell::traits.has_c ? step.route_c(unit_, loaded.d_c) : Routed<float>{};
+    const Routed<float> d_c = Cell::traits.states > kC ? step.route_c(unit_, loaded.d_c) : Routed<float>{};
     if (moment_.rows == 0) {  // step -1
       step.store_initial(step.track.d_h0, unit_, d_h.past_cell);
-      if constexpr (Cell::traits.has_c) step.store_initial(step.track.d_c0, unit_, d_c.past_cell);
+      if constexpr (Cell::traits.states > kC) step.store_initial(step.track.d_c0, unit_, d_c.past_cell);
       return;
     }
     Unit<float> u{}, d{};
@@ -174,7 +174,7 @@ class TileBackward {
     Cell::first_backward(u, d);
     step.template store_gates<kGates, Cell::traits.separate_e>(unit_, d.a, d.e, operand, panel_stride);
     step.carried_h()[unit_] = step.leaving(d_h.past_cell, d.h);
-    if constexpr (Cell::traits.has_c) step.carried_c()[unit_] = step.leaving(d_c.past_cell, d.c);
+    if constexpr (Cell::traits.states > kC) step.carried_c()[unit_] = step.leaving(d_c.past_cell, d.c);
   }
 
  private:

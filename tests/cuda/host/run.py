@@ -26,13 +26,17 @@ FLAGS = {
     "machine.cpp": "-O2 -fcf-protection=none",
     "formats.cpp": "-O3",
     "module.cpp": "-O0",
-    "stack.cpp": "-O0",
+    "validate.cpp": "-O0",
+    "layout.cpp": "-O0",
 }
 
 
 def build():
     sources = [*(ROOT / "csrc/cuda/kernels").glob("*.cu"), *(ROOT / "csrc/cuda").glob("*.cpp")]
-    sources += [*HERE.glob("*.cpp"), ROOT / "csrc/binding/stack.cpp"]
+    sources += [
+        *HERE.glob("*.cpp"),
+        *(ROOT / "csrc/binding" / name for name in ("validate.cpp", "layout.cpp")),
+    ]
     # This folder comes first, so its cuda/primitives hide the real ones.
     includes = [HERE, ROOT / "csrc", pybind11.get_include(), *include_paths(), sysconfig.get_path("include")]
     common = (

@@ -1,0 +1,181 @@
+#include "binding/python/arrays.h"
+
+#include <pybind11/numpy.h>
+#include <torch/csrc/stable/ops.h>
+
+// DLPack is a stable C interface of its own, though torch's copy of the header refuses this macro.
+#undef TORCH_TARGET_VERSION
+#include <ATen/dlpack.h>
+
+#include "cpu/runtime/pages.h"
+
+namespace fused_rnn::binding {
+namespace {
+
+// Looked up once, and never released.
+struct Torch {
+  py::handle tensor_type, parameter_type, is_neg, untyped_storage, storage_offset, new_empty,
+      new_empty_strided;
+  const DLPackExchangeAPI* exchange;
+
+  Torch() {
+    const py::module_ torch = py::module_::import("torch");
+    const auto keep = [](py::object object) { return object.release(); };
+    tensor_type = keep(torch.attr("Tensor"));
+    parameter_type = keep(torch.attr("nn").attr("Parameter"));
+    is_neg = keep(tensor_type.attr("is_neg"));
+    untyped_storage = keep(tensor_type.attr("untyped_storage"));
+    storage_offset = keep(tensor_type.attr("storage_offset"));
+    new_empty = keep(tensor_type.attr("new_empty"));
+    new_empty_strided = keep(tensor_type.attr("new_empty_strided"));
+    exchange = py::capsule(tensor_type.attr("__dlpack_c_exchange_api__")).get_pointer<DLPackExchangeAPI>();
+  }
+};
+
+const Torch& torch_objects() {
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Torch> storage;
+  return storage.call_once_and_store_result([] { return Torch(); }).get_stored();
+}
+
+Element element_of(DLDataType type) {
+  if (type.code == kDLBfloat) return Element::bfloat16;
+  if (type.code == kDLUInt && type.bits == 8) return Element::byte;
+  if (type.code == kDLInt && type.bits == 64) return Element::int64;
+  if (type.code == kDLBool) return Element::boolean;
+  if (type.code != kDLFloat) return Element::other;
+  return type.bits == 32 ? Element::float32 : type.bits == 64 ? Element::float64 : Element::float16;
+}
+
+// False for a tensor without memory of its own on the CPU.
+bool describe(py::handle tensor, DLTensor& view) {
+  if (torch_objects().exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  view.data = view.data ? static_cast<char*>(view.data) + view.byte_offset : nullptr;
+  return view.device.device_type == kDLCPU && view.data;
+}
+
+// A tensor of bytes whose memory is recycled when it dies.
+py::object recycled_bytes(int64_t bytes) {
+  struct Owner {
+    cpu::Pages pages;
+    int64_t size, stride = 1;
+    DLManagedTensorVersioned managed;
+  };
+  Owner* owner = new Owner{cpu::recycled_pages(bytes), bytes};
+  owner->managed = {
+      .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
+      .manager_ctx = owner,
+      .deleter =
+          [](DLManagedTensorVersioned* managed) {
+            const std::unique_ptr<Owner> dead(static_cast<Owner*>(managed->manager_ctx));
+            cpu::recycle(std::move(dead->pages));
+          },
+      .dl_tensor = {owner->pages.data.get(), {kDLCPU, 0}, 1, {kDLUInt, 8, 1}, &owner->size, &owner->stride}};
+  void* tensor = nullptr;
+  torch_objects().exchange->managed_tensor_to_py_object_no_sync(&owner->managed, &tensor);
+  return checked(static_cast<PyObject*>(tensor));
+}
+
+// new_empty is quickest on a tensor of the right dtype. Each is made on first use, where no mode is at work.
+py::handle sample_of(Element element) {
+  using namespace py::literals;
+  static py::handle samples[int(Element::other)];
+  py::handle& sample = samples[int(element)];
+  if (sample) return sample;
+  const py::module_ torch = py::module_::import("torch");
+  return sample =
+             torch.attr("empty")(0, "dtype"_a = torch.attr(kElementNames[int(element)]), "device"_a = "cpu")
+                 .release();
+}
+
+py::object new_empty(const Array& like) {
+  const Torch& torch = torch_objects();
+  const py::handle sample = sample_of(like.element);
+  const int64_t *sizes = like.shape.sizes, *strides = like.strides;
+  if (like.dim() == 3 && strides[0] != sizes[1] * strides[1]) {
+    return torch.new_empty_strided(sample, py::make_tuple(sizes[0], sizes[1], sizes[2]),
+                                   py::make_tuple(strides[0], strides[1], strides[2]));
+  }
+  py::object numbers[kMostAxes];
+  PyObject* arguments[1 + kMostAxes] = {sample.ptr()};  // torch parses separate sizes faster than a tuple
+  for (int axis = 0; axis < like.dim(); ++axis)
+    arguments[1 + axis] = (numbers[axis] = py::int_(sizes[axis])).ptr();
+  return checked(PyObject_Vectorcall(torch.new_empty.ptr(), arguments, 1 + like.dim(), nullptr));
+}
+
+}  // namespace
+
+bool is_plain(PyObject* object) {
+  const Torch& torch = torch_objects();
+  const py::handle type = py::type::handle_of(object);
+  return type.is(torch.tensor_type) || type.is(torch.parameter_type);
+}
+
+Array read_tensor(py::handle object, py::object& storage) {
+  const Torch& torch = torch_objects();
+  const auto call = [&](py::handle method) {
+    return checked(PyObject_CallOneArg(method.ptr(), object.ptr()));
+  };
+  // The memory of z.conj().imag holds the values' negatives. From here on, no other thread runs.
+  DLTensor view;
+  if (!is_plain(object.ptr()) || call(torch.is_neg).ptr() == Py_True || !describe(object, view) ||
+      view.ndim > kMostAxes)
+    return {};
+  Array array{.present = true, .element = element_of(view.dtype), .data = view.data};
+  array.set_axes(view.ndim, view.shape, view.strides);
+  const int64_t offset = PyLong_AsLongLong(call(torch.storage_offset).ptr());
+  storage = call(torch.untyped_storage);
+  array.check_storage(offset, py::len(storage));
+  // Making the storage's Python object may have run a collection, and so other threads.
+  array.present = array.in_storage && describe(object, view) && view.data == array.data;
+  return array;
+}
+
+bool TensorReader::read_weights(py::handle sequence, std::vector<Array>& weights) {
+  const py::tuple items = py::reinterpret_borrow<py::object>(sequence);  // another thread may edit a list
+  weights.reserve(items.size());
+  for (PyObject* item : items_of(items)) {
+    const Array& weight = weights.emplace_back(read(item));
+    if (!weight || !weight.contiguous()) return false;
+  }
+  return true;
+}
+
+void* new_tensor(const Array& like, py::object& tensor) {
+  // Only `saved` is bytes. What users get to see comes from torch's allocator.
+  const bool recycled = like.element == Element::byte && like.bytes() >= 4 << 20;
+  tensor = recycled ? recycled_bytes(like.bytes()) : new_empty(like);
+  DLTensor view;
+  if (!describe(tensor, view)) fail("new_empty gave no plain CPU tensor");
+  if (!recycled) cpu::prefer_huge_pages(view.data, like.bytes());
+  return view.data;
+}
+
+void* new_ndarray(const Array& like, py::object& ndarray) {
+  const py::dtype dtype = like.element == Element::float32 ? py::dtype::of<float>() : py::dtype::of<double>();
+  py::array fresh(dtype, py::array::ShapeContainer(like.shape.sizes, like.shape.sizes + like.dim()));
+  ndarray = fresh;
+  return fresh.mutable_data();
+}
+
+Array read_ndarray(py::handle object) {
+  const bool is_float = py::isinstance<py::array_t<float>>(object);
+  if (!is_float && !py::isinstance<py::array_t<double>>(object)) return {};
+  const auto given = py::reinterpret_borrow<py::array>(object);
+  Array array{.present = true,
+              .element = is_float ? Element::float32 : Element::float64,
+              .data = const_cast<void*>(given.data())};
+  if (given.ndim() > 3 || reinterpret_cast<uintptr_t>(array.data) % array.element_bytes() != 0) return {};
+  for (int& axis = array.shape.dim; axis < given.ndim(); ++axis) {
+    if (given.strides(axis) % array.element_bytes() != 0) return {};
+    array.shape.sizes[axis] = given.shape(axis),
+    array.strides[axis] = given.strides(axis) / array.element_bytes();
+  }
+  return array;
+}
+
+int pool_size() { return torch::stable::get_num_threads(); }
+
+}  // namespace fused_rnn::binding

@@ -1,0 +1,79 @@
+// One thread's backward pass. The time loop (backward.cpp) yields the gates' adjoints for a chunk of steps;
+// large products then turn them into the gradients of the input and the weights (chunk_gradients.cpp).
+#pragma once
+
+#include "cpu/passes/forward.h"
+
+namespace fused_rnn::cpu {
+
+class BackwardWorker : private Worker {
+ public:
+  // Where one team's gradients for one direction go. Teams that would collide get buffers of their own.
+  struct Targets {
+    View input;
+    bool adds_to_input;
+    void* weights[kWeightCount];
+  };
+
+  // `targets` is indexed by row team, then direction.
+  BackwardWorker(const Job& job, Arena& arena, int thread, const BackwardWorker* leader,
+                 const LayerGradients& gradients, const Targets* targets);
+
+  void run();
+
+ private:
+  struct Chunk {
+    int64_t begin, end;
+    int64_t tokens;
+    int64_t first_record;  // among the replayed ones
+  };
+
+  void bind(int direction);
+  void run_block();
+  Chunk chunk_before(int64_t end, int64_t floor, int64_t stride) const;
+  Block records_at(int64_t t, int64_t replayed_token) const;
+  void retreat(int64_t step, int64_t rows, int64_t token, const Block& records);
+  void retreat_second_stage(const Stage& u, Stage& d, int64_t rows, int64_t token, const Block& records);
+  void publish_gates(const Stage& d, int64_t rows, int64_t token, const Block& records);
+  void publish_gates(const Block& chunk, const Block& own, int begin, int end, int64_t rows) const;
+  const Lookahead* look_ahead(int64_t step, int64_t rows);
+  void retreat_through_recurrence(int64_t step, int64_t rows, int64_t token);
+
+  void allocate_chunk_buffers(Arena& arena);
+  void finish_chunk(const Chunk& chunk);
+  void write_input_gradient(const Chunk& chunk);
+  template <class Source>
+  void gather_operand(const Chunk& chunk, int64_t first_step, int64_t width, const Rows& mask, Source source);
+  void add_matrix_gradient(Weight which, int64_t first_row, int64_t rows, const Block& adjoints);
+  void add_vector_gradients();
+  void clear_sums() const;
+
+  const LayerGradients& gradients_;
+  const Targets* const team_targets_;
+  const DirectionGradients* given_ = nullptr;
+  const Targets* targets_ = nullptr;
+  bool first_chunk_ = true;  // which assigns the weights' gradients, where later ones add
+
+  ForwardWorker* replayer_ = nullptr;
+  int64_t replay_steps_;
+  Block replayed_;  // shared
+
+  Matrix recurrent_weights_, link_weights_, projection_weights_;
+  Block d_states_[kMostStates], d_zoned_[kMostStates];  // the latter passes the cell by, under zoneout
+  Block d_unprojected_, d_link_, d_masked_;
+  Block d_a_, d_e_, d_projected_;  // shared operands, with a row for each token of the chunk
+  Block own_d_a_, own_d_e_;        // this slice as reals, where those cannot take it directly
+  Block sums_[kWeightCount];       // what has yet to be added to the vectors' gradients
+  Stage stage_, adjoint_;          // a step changes only what moves with time
+  Lookahead lookahead_;
+  Timeline d_input_, d_output_, d_history_[kMostStates];
+  Rows h_mask_;
+
+  Range inputs_;  // this slice of I
+  Matrix input_weights_, operand_matrix_;
+  Block d_x_, operand_rows_;
+  int64_t operand_tokens_ = 0, operand_width_ = 0;
+  char* adjoint_panel_ = nullptr;
+};
+
+}  // namespace fused_rnn::cpu

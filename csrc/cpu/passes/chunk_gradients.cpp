@@ -1,0 +1,143 @@
+// Turns a chunk's gate adjoints into the gradients of the input and the weights.
+#include "cpu/passes/backward.h"
+
+namespace fused_rnn::cpu {
+namespace {
+
+// Rows of a weight's gradient whose adjoints are packed at once. Not a power of two, for the cache's sake.
+constexpr int64_t kAdjointPanelColumns = 240;
+
+}  // namespace
+
+void BackwardWorker::allocate_chunk_buffers(Arena& arena) {
+  const int64_t tokens = capacity(job_.plan.chunk_steps), hidden = spec_.hidden_size;
+  inputs_ = split(gradients_.input ? spec_.input_size : 0, slices_, seat_.slice, kSliceUnits);
+  input_weights_ = Matrix(arena, products_, Matrix::Layout::across_depth,
+                          {traits_.gates * hidden, inputs_.size}, spec_.dtype, job_.plan.pack_input);
+  d_x_ = arena.rows(tokens, 1, inputs_.size, real_);
+
+  const int64_t widest = std::max(spec_.input_size, hidden);
+  operand_rows_ = arena.rows(tokens, 1, widest, operand_);
+  operand_matrix_ = Matrix(arena, products_, Matrix::Layout::cached_across_depth, {tokens, widest}, operand_,
+                           Packing::none);
+  if (products_.per_word > 1) {
+    adjoint_panel_ =
+        arena.allocate(ceil_div(tokens, products_.per_word) * kAdjointPanelColumns * size_of(real_));
+  }
+
+  for (int which = 0; which < kWeightCount; ++which) {
+    // The stage kernels sum the gates' adjoints whether or not there is a bias.
+    const WeightShape shape = weight_shape(spec_, traits_, which);
+    const bool summed = which == kBiasHh ? traits_.separate_e : which == kBiasIh || shape.rows > 0;
+    if (shape.is_matrix || !summed) continue;
+    sums_[which] = arena.rows(1, shape.columns / hidden, round_up(units_.size, products_.lanes), real_);
+    // A norm may take adjacent gates as one run. It adds zeros past the end of a run.
+    if (which == kGainIh || which == kGainHh) sums_[which].gate_stride = units_.size * size_of(real_);
+  }
+}
+
+void BackwardWorker::finish_chunk(const Chunk& chunk) {
+  const RecordLayout& record = job_.record;
+  const int64_t hidden = spec_.hidden_size, outputs = spec_.output_size;
+  void* const* wanted = targets_->weights;
+  const auto recorded = [&](int64_t offset) {
+    return [this, offset](int64_t t, int64_t token) { return Rows(records_at(t, token).from_unit(offset)); };
+  };
+
+  if (inputs_.size > 0) write_input_gradient(chunk);
+  if (wanted[kWeightIh]) {
+    gather_operand(chunk, chunk.begin, spec_.input_size, {}, [&](int64_t t, int64_t) { return input_at(t); });
+    add_matrix_gradient(kWeightIh, 0, traits_.gates * hidden, d_a_);
+  }
+  if (wanted[kWeightHh]) {
+    // An absent initial state adds nothing.
+    const int64_t first_step = std::max<int64_t>(chunk.begin, direction_->initial[kH] ? 0 : 1);
+    const Block adjoints = d_e_.from_row(tokens_in(chunk.begin, first_step));
+    const Rows mask = rows_of(direction_->dropout_mask, 0);
+    gather_operand(chunk, first_step, outputs, mask, recorded(record.states[kH]));
+    add_matrix_gradient(kWeightHh, 0, traits_.first_gates * hidden, adjoints);
+    if (traits_.link == Link::product) {
+      gather_operand(chunk, first_step, hidden, mask, recorded(record.link));
+      add_matrix_gradient(kWeightHh, traits_.first_gates * hidden, hidden, adjoints);
+    }
+  }
+  if (wanted[kWeightHr]) {
+    gather_operand(chunk, chunk.begin, hidden, {}, recorded(record.unprojected));
+    add_matrix_gradient(kWeightHr, 0, outputs, d_projected_);
+  }
+  add_vector_gradients();
+  first_chunk_ = false;
+}
+
+void BackwardWorker::write_input_gradient(const Chunk& chunk) {
+  input_weights_.multiply({.c = d_x_, .a = d_a_, .rows = chunk.tokens});
+
+  Block d_x = d_x_;
+  for (int64_t step = chunk.begin; step < chunk.end; ++step) {
+    const int64_t t = time(step), rows = alive(t);
+    const Rows target = d_input_.at(t);
+    targets_->adds_to_input ? add(target, d_x, rows, inputs_.size)
+                            : write_step(target, d_x, rows, inputs_.size);
+    d_x = d_x.from_row(rows);
+  }
+}
+
+// Makes what a weight multiplied, from `first_step` on, the right operand. source(t, record number) gives it.
+template <class Source>
+void BackwardWorker::gather_operand(const Chunk& chunk, int64_t first_step, int64_t width, const Rows& mask,
+                                    Source source) {
+  const int64_t first_record = chunk.first_record + tokens_in(chunk.begin, first_step);
+  operand_tokens_ = 0, operand_width_ = width;
+  for (int64_t step = first_step; step < chunk.end; ++step) {
+    const int64_t t = time(step), rows = alive(t);
+    copy_masked(operand_rows_.from_row(operand_tokens_), source(t, first_record + operand_tokens_), mask,
+                rows, width);
+    operand_tokens_ += rows;
+  }
+  operand_matrix_.bind(operand_rows_, {operand_tokens_, width});
+}
+
+// This slice's part of `rows` rows of the gradient: their adjoints, transposed, times the operand.
+void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_t rows,
+                                         const Block& adjoints) {
+  const Range own = split(rows, slices_, seat_.slice, kSliceUnits);
+  const Block gradient{static_cast<char*>(targets_->weights[which]), operand_width_ * size_of(real_), 0,
+                       real_};
+  const int64_t stride = adjoint_panel_ ? kAdjointPanelColumns : own.size;
+  for (int64_t done = 0; done < own.size; done += stride) {
+    const int64_t row = first_row + own.begin + done, count = std::min(stride, own.size - done);
+    Block left = adjoints.from_unit(row);
+    if (adjoint_panel_) {  // the tokens are the depth here, so they must be paired
+      products_.pack(adjoint_panel_, left, operand_tokens_, count, kAdjointPanelColumns);
+      left = {adjoint_panel_, round_up(count, products_.lanes) * size_of(real_)};
+    }
+    operand_matrix_.multiply({.c = gradient.from_row(row),
+                              .a = left,
+                              .rows = count,
+                              .accumulate = !first_chunk_,
+                              .a_transposed = true});
+  }
+}
+
+void BackwardWorker::add_vector_gradients() {
+  const int64_t hidden = spec_.hidden_size;
+  const auto gradient = [&](int which) {
+    return Block{static_cast<char*>(targets_->weights[which]), hidden * size_of(real_), 0, real_}.from_unit(
+        units_.begin);
+  };
+  for (int which = 0; which < kWeightCount; ++which) {
+    // Where d.e is d.a, one sum serves both biases.
+    const Block twin = which == kBiasIh && !traits_.separate_e ? gradient(kBiasHh) : Block{};
+    const Block total = targets_->weights[which] ? gradient(which) : twin;
+    if (!sums_[which] || !total) continue;
+    const int64_t gates = weight_shape(spec_, traits_, which).columns / hidden;
+    lanes_.drain(total, sums_[which].gates_as_rows(), first_chunk_, gates, units_.size);
+    copy(twin, total, gates, units_.size);
+  }
+}
+
+void BackwardWorker::clear_sums() const {
+  for (const Block& sums : sums_) copy(sums, {}, 1, sums.row_stride / size_of(real_));
+}
+
+}  // namespace fused_rnn::cpu

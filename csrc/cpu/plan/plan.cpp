@@ -1,0 +1,206 @@
+#include "cpu/plan/plan.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "cells/record.h"
+#include "cpu/runtime/team.h"
+
+namespace fused_rnn::cpu {
+namespace {
+
+// Costs in cycles and bandwidths in bytes per cycle and core, measured on Zen 5. Only their ratios matter.
+constexpr double kStartThreads = 12000, kBarrier = 1500, kSharedLine = 10, kActivation = 10, kStep = 150;
+constexpr double kNeighbourRows = 600;  // a step: prefetchers take lines from the next team's rows
+constexpr double kL1Bandwidth = 110, kL2Bandwidth = 52, kL3Bandwidth = 26, kMemoryBandwidth = 10;
+constexpr double kL3Bytes = 18e6;
+constexpr int64_t kMostBlockRows = 96;
+
+double l2_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const long bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (bytes > 0) return bytes;
+#endif
+  return 1 << 20;
+}
+
+// Reading the same bytes again and again, in alternating order, while `threads` - 1 others do likewise.
+double reread_cycles(double bytes, int threads) {
+  const double to_l1 = std::min(bytes, 32e3), to_l2 = std::min(bytes, 0.8 * l2_bytes());
+  const double to_l3 = std::clamp(kL3Bytes / threads, to_l2, bytes);
+  return to_l1 / kL1Bandwidth + (to_l2 - to_l1) / kL2Bandwidth + (to_l3 - to_l2) / kL3Bandwidth +
+         (bytes - to_l3) / kMemoryBandwidth;
+}
+
+class Planner {
+ public:
+  Planner(const Workload& workload, const Overrides& forced)
+      : workload_(workload),
+        spec_(workload.spec),
+        forced_(forced),
+        instruction_set_(instruction_sets()[forced.instruction_set]),
+        kernels_(*instruction_set_.kernels(spec_.dtype).matrix),
+        traits_(traits_of(spec_)),
+        gates_(traits_.gates) {}
+
+  Plan with_split(int direction_teams, int row_teams, int slices) const {
+    Plan plan{&instruction_set_, direction_teams, row_teams, slices};
+    const int64_t hidden = spec_.hidden_size, rows = ceil_div(workload_.batch, row_teams);
+    const int64_t units = std::min(hidden, ceil_div(ceil_div(hidden, kSliceUnits), slices) * kSliceUnits);
+    const int64_t columns = round_up(gates_ * units, kernels_.lanes);
+    const int64_t blocks = ceil_div(rows, kMostBlockRows);
+    const int64_t even_rows = round_up(ceil_div(rows, blocks), kernels_.tile_rows);
+    // The team with the short rows of a ragged batch has more of them.
+    const bool ragged = workload_.tokens < workload_.steps * workload_.batch;
+    const int64_t most_rows = ragged ? std::min(2 * rows, workload_.batch) : rows;
+    plan.block_rows = std::min(most_rows, forced_.block_rows.value_or(ragged ? kMostBlockRows : even_rows));
+    plan.chunk_steps = forced_.chunk_steps.value_or(chunk_steps(plan.block_rows, columns));
+
+    const double tokens = double(workload_.tokens) * rows / workload_.batch, steps = workload_.steps * blocks;
+    const double chunks = ceil_div(workload_.steps, plan.chunk_steps) * blocks;
+    const int threads = plan.threads();
+    const double depth = spec_.output_size * (1 + spec_.projection / double(gates_));
+    double cycles = products(spec_.input_size, columns, tokens, chunks, threads, plan.pack_input) +
+                    products(depth, columns, tokens, steps, threads, plan.pack_recurrent) +
+                    tokens * (gates_ + 1) * ceil_div(units, kernels_.lanes) * kActivation + steps * kStep;
+    const double meetings =
+        steps * (1 + spec_.projection + 2 * spec_.layer_norm + (traits_.link == Link::product));
+    const double shared_lines =
+        tokens * spec_.output_size * size_of(kernels_.operand) / 64 * (slices - 1) / slices;
+    double waiting = slices > 1 ? meetings * kBarrier + shared_lines * kSharedLine : 0;
+    if (row_teams > 1) waiting += steps * kNeighbourRows;
+    const double streamed = spec_.input_size + spec_.output_size + workload_.training * (gates_ + 2) * units;
+    plan.prefetch = tokens * streamed * size_of(spec_.dtype) > l2_bytes();
+    if (workload_.training) {
+      const double gradient_bytes = (spec_.input_size + depth) * columns * size_of(real_of(spec_.dtype));
+      cycles = 3 * cycles + chunks * reread_cycles(gradient_bytes, threads) / 4;
+      waiting = 3 * waiting + 2 * gates_ * shared_lines * kSharedLine;
+      if (row_teams > 1) waiting += kStartThreads + 2 * gradient_bytes / kL3Bandwidth;  // their sum
+    }
+    plan.cycles = (cycles + waiting) * spec_.directions / direction_teams;
+    // Every team packs its own copy of the weights. In inference large copies would rival the output's size.
+    const double weight_bytes = (spec_.input_size + depth) * columns * size_of(kernels_.operand);
+    if (row_teams > 1 && !workload_.training && weight_bytes > 4 * l2_bytes()) plan.cycles *= 1.05;
+    if (threads > 1) plan.cycles += kStartThreads * (1 + workload_.training);
+    return plan;
+  }
+
+ private:
+  // Enough tokens to pay for a pass over the weights, and few enough to leave the cache to them.
+  int64_t chunk_steps(int64_t rows, int64_t columns) const {
+    const double weight_bytes =
+        double(spec_.input_size + spec_.output_size) * columns * size_of(kernels_.operand);
+    const int64_t tokens = weight_bytes > l2_bytes() / 2 ? 256 : 64;
+    const int64_t steps = ceil_div(tokens, rows);
+    return steps <= 2 ? steps : steps <= 5 ? 4 : round_up(steps - 2, kCheckpointSteps);
+  }
+
+  // `uses` products with one matrix over `tokens` rows in all. Decides whether to pack it.
+  double products(double depth, double columns, double tokens, double uses, int threads,
+                  Packing& packing) const {
+    const double bytes = depth * columns * size_of(kernels_.operand);
+    const double arithmetic = tokens * depth * columns / (2 * kernels_.lanes * kernels_.per_word);
+    const double reading = reread_cycles(bytes, threads);
+    const auto overlapped = [](double a, double b) { return std::max(a, b) + 0.1 * std::min(a, b); };
+    const bool once = uses == 1 && !workload_.packed_once && bytes > 2 * l2_bytes();
+    // Both the source and the copy pass through the cache.
+    const double through_cache = once ? 0 : 0.5 * reread_cycles(2 * bytes, threads);
+    const double copying = workload_.packed_once ? 0 : bytes / 24 + through_cache;
+    const double packed = overlapped(arithmetic, uses * reading) + copying;
+    // In place, each result costs a sum across lanes, and the reads are several streams in place of one.
+    const double lying = overlapped(1.12 * arithmetic + 0.9 * tokens * columns, 1.3 * uses * reading);
+    const bool pack = forced_.packed.value_or(packed < lying && !workload_.narrow_weights);
+    packing = !pack ? Packing::none : once ? Packing::by_panel : Packing::whole;
+    return pack ? packed : lying;
+  }
+
+  const Workload& workload_;
+  const Spec& spec_;
+  const Overrides& forced_;
+  const InstructionSet& instruction_set_;
+  const MatrixKernels& kernels_;
+  const CellTraits traits_;
+  const int gates_;
+};
+
+}  // namespace
+
+Overrides& overrides() {
+  static Overrides current;
+  return current;
+}
+
+Kernels current_kernels(DType dtype) {
+  return instruction_sets()[overrides().instruction_set].kernels(dtype);
+}
+
+Plan make_plan(const Workload& workload, Threads threads) {
+  const Overrides& forced = overrides();
+  const Planner planner(workload, forced);
+  const int directions = workload.spec.directions;
+  if (forced.direction_teams || forced.row_teams || forced.unit_slices) {
+    const Plan plan = planner.with_split(std::min(forced.direction_teams.value_or(1), directions),
+                                         std::min<int64_t>(forced.row_teams.value_or(1), workload.batch),
+                                         forced.unit_slices.value_or(1));
+    if (plan.threads() <= threads.granted) return plan;
+  }
+
+  Plan best = planner.with_split(1, 1, 1);
+  int most = std::min<double>(std::min(threads.pool_size, threads.granted), best.cycles / kStartThreads);
+  if (most > 1) most = std::min(most, available_cores());
+  const int most_slices = std::min<int64_t>(most, ceil_div(workload.spec.hidden_size, kSliceUnits));
+  for (int direction_teams = 1; direction_teams <= directions; ++direction_teams) {
+    for (int slices = 1; slices <= most_slices && direction_teams * slices <= most; ++slices) {
+      const int most_teams = std::min<int64_t>(most / (direction_teams * slices), workload.batch);
+      // Fewer teams can win where each brings a copy of the weights and their gradients.
+      for (int row_teams = most_teams; row_teams >= 1 && row_teams >= most_teams / 4; row_teams /= 2) {
+        if (direction_teams * slices * row_teams == 1) continue;
+        const Plan plan = planner.with_split(direction_teams, row_teams, slices);
+        if (plan.cycles < best.cycles) best = plan;
+      }
+    }
+  }
+  return best;
+}
+
+Wavefront plan_wavefront(const Workload& workload, int64_t layers, Threads threads) {
+  Overrides forced = overrides();
+  const int64_t most =
+      std::min<int64_t>({layers, threads.granted, forced.wavefront_threads.value_or(threads.pool_size)});
+  if (most < 2 || workload.training || workload.spec.directions > 1 || workload.batch > kMostBlockRows)
+    return {};
+  const bool split_is_forced = forced.direction_teams || forced.row_teams || forced.unit_slices;
+  if (!forced.wavefront_threads && (split_is_forced || workload.steps < 2 * kCheckpointSteps)) return {};
+
+  Workload upper = workload;
+  upper.spec.input_size = workload.spec.output_size;
+  // Short windows fill the pipeline sooner.
+  const int64_t natural_steps = Planner(upper, forced).with_split(1, 1, 1).chunk_steps;
+  forced.chunk_steps =
+      std::min(natural_steps, round_up(ceil_div(workload.steps, 8 * most), kCheckpointSteps));
+  forced.block_rows = workload.batch;
+  Wavefront wavefront{.window_steps = *forced.chunk_steps};
+  wavefront.plans.assign(layers, Planner(upper, forced).with_split(1, 1, 1));
+  wavefront.plans[0] = Planner(workload, forced).with_split(1, 1, 1);
+  const double total = wavefront.plans[0].cycles + (layers - 1) * wavefront.plans[1].cycles;
+  if (!forced.wavefront_threads && total < 4 * kStartThreads) return {};
+
+  const int64_t parts = forced.wavefront_threads ? most : std::min<int64_t>(most, available_cores());
+  double before = 0, own = 0, slowest = 0;
+  for (int last_part = -1; const Plan& plan : wavefront.plans) {
+    const int part = parts * (before + plan.cycles / 2) / total;
+    if (part != last_part) ++wavefront.threads, own = 0, last_part = part;
+    wavefront.thread_of.push_back(wavefront.threads - 1);
+    before += plan.cycles, own += plan.cycles, slowest = std::max(slowest, own);
+  }
+  const double windows = ceil_div(workload.steps, wavefront.window_steps),
+               ticks = windows + wavefront.threads - 1;
+  const double handed_over = workload.tokens * upper.spec.input_size * size_of(upper.spec.dtype) / 64.0;
+  const double cycles = ticks * (slowest / windows + kBarrier) + handed_over * kSharedLine + kStartThreads;
+  const double in_turn =
+      make_plan(workload, threads).cycles + (layers - 1) * make_plan(upper, threads).cycles;
+  return forced.wavefront_threads || cycles < in_turn ? wavefront : Wavefront{};
+}
+
+}  // namespace fused_rnn::cpu

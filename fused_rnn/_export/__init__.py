@@ -1,0 +1,1 @@
+"""A call in standard operators, for runtimes and devices that lack our kernels."""

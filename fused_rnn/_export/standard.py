@@ -1,0 +1,135 @@
+"""A call as ONNX's nodes or torch's own RNN ops, or as the reference where those cannot express it."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _cuda_backend, _torch, reference
+from .._ops import axes
+from .._ops.call import Call, in_slots
+from .._ops.checks import autocast_dtype, check_call
+from .._ops.dtypes import under_autocast
+from .._ops.options import options_in
+from .._ops.schema import BIAS, CELLS, PROJECTION, SINGLE_STEP
+from . import onnx
+
+_TORCH_CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # the names of torch's ops too
+_warned: set[str] = set()
+
+
+@_torch.constant_when_compiled
+def why_no_kernels(device: torch.device) -> str:
+    """Empty where there are kernels, or nothing to compute."""
+    if device.type in ("cpu", "meta"):
+        return ""
+    return (
+        _cuda_backend.why_unusable(device)
+        if device.type == "cuda"
+        else "it has them only for the CPU and NVIDIA's GPUs"
+    )
+
+
+@_torch.constant_when_compiled
+def _warn_once(device: torch.device) -> None:
+    if (reason := why_no_kernels(device)) and reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(
+            f"fused_rnn runs on {device} without its kernels: {reason}. Layers use torch's own ops there, "
+            "and a slow loop for the options that torch.nn lacks.",
+            stacklevel=2,
+        )
+
+
+def run_standard_operators(call: Call) -> Sequence[Tensor]:
+    _warn_once(call.input.device)
+    call = under_autocast(call)
+    check_call(call)
+    return axes.run_time_major(_choose_and_run, call)
+
+
+def _choose_and_run(call: Call) -> Sequence[Tensor]:
+    name, is_step = CELLS[call.cell].name, call.flags & SINGLE_STEP
+    torch_has_it = name in _TORCH_CELLS and not options_in(call)
+    if onnx.is_onnx_export():
+        # The legacy exporter turns torch's op into a node itself, and only then takes packed input.
+        if not (torch.jit.is_tracing() and torch_has_it) or call.flags & PROJECTION:
+            return onnx.run_stack(call)
+        torch_has_it = not is_step
+    if not torch_has_it:
+        return (
+            _run_padded(call)
+            if call.batch_sizes is not None and torch.jit.is_tracing()
+            else reference._stack(call)
+        )
+
+    if autocast_dtype(call.input) is not None:
+        call = call.map_state(lambda part: part.to(call.input.dtype))
+    input, count = call.input, call.layers() * call.directions()
+    leading = (
+        [input.size(0)]
+        if is_step
+        else [count, input.size(1) if call.batch_sizes is None else call.batch_sizes[0]]
+    )
+    with _torch.jit_tracing_paused():
+        widths = call.state_widths()
+    zeros: Any = input.new_zeros
+    state = [
+        zeros(*leading, width) if part is None else part
+        for part, width in zip(in_slots(call.state), widths, strict=False)
+    ]
+    if is_step:
+        results = getattr(torch, f"{name}_cell")(input, state if len(state) > 1 else state[0], *call.weights)
+        return results if len(state) > 1 else [results]
+    # Dropout between layers has been dealt with. cuDNN needs train=True to allow a backward pass.
+    settings = bool(call.flags & BIAS), call.layers(), 0.0, True, call.directions() == 2
+    return torch_op(
+        name.upper(), input, call.batch_sizes, state[0], state[-1], list(call.weights), *settings
+    )[: 1 + len(state)]
+
+
+def _run_padded(call: Call) -> list[Tensor]:
+    """So that a trace holds none of the example's lengths but the longest."""
+    assert call.batch_sizes is not None
+    device = call.input.device
+    live = torch.arange(int(call.batch_sizes[0]), device="cpu") < call.batch_sizes.unsqueeze(1)  # (T, B)
+    token_at = (live.flatten().cumsum(0) - 1).view_as(live).to(device)
+    padded = call._replace(input=call.input[token_at], batch_sizes=None, lengths=live.sum(0).to(device))
+    output, *state = reference._stack(padded)
+    return [output[live.to(device)], *state]
+
+
+def torch_op(
+    mode: str,
+    input: Tensor,
+    batch_sizes: Tensor | None,
+    h: Tensor,
+    c: Tensor,
+    weights: list[Tensor],
+    bias: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    both: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Time-major; only an LSTM uses `c`. Written out, since TorchScript has no function values."""
+    if batch_sizes is None:
+        if mode == "LSTM":
+            output, h, c = torch.lstm(input, (h, c), weights, bias, layers, dropout, train, both, False)
+        elif mode == "GRU":
+            output, h = torch.gru(input, h, weights, bias, layers, dropout, train, both, False)
+        elif mode == "RNN_TANH":
+            output, h = torch.rnn_tanh(input, h, weights, bias, layers, dropout, train, both, False)
+        else:
+            output, h = torch.rnn_relu(input, h, weights, bias, layers, dropout, train, both, False)
+    elif mode == "LSTM":
+        output, h, c = torch.lstm(input, batch_sizes, (h, c), weights, bias, layers, dropout, train, both)
+    elif mode == "GRU":
+        output, h = torch.gru(input, batch_sizes, h, weights, bias, layers, dropout, train, both)
+    elif mode == "RNN_TANH":
+        output, h = torch.rnn_tanh(input, batch_sizes, h, weights, bias, layers, dropout, train, both)
+    else:
+        output, h = torch.rnn_relu(input, batch_sizes, h, weights, bias, layers, dropout, train, both)
+    return output, h, c

@@ -1,0 +1,1 @@
+"""The modules, and what takes one: convert, Stream and explain."""

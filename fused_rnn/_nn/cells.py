@@ -1,0 +1,128 @@
+"""LSTMCell, GRUCell and RNNCell."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.jit import is_scripting
+
+from .._export.torchscript import namesake_forward
+from .._ops import schema
+from .._ops.call import Call
+from .._ops.frontend import join_state, split_state
+from .._ops.options import gru_cell
+from .._ops.router import run
+from .._ops.schema import CELL_NUMBERS
+from .base import Device, FusedModule
+
+
+class FusedCell(FusedModule, nn.RNNCellBase):
+    def _namesake_flags(self) -> int:
+        # A cell always has the attributes bias_ih and bias_hh, and each may be None on any call.
+        return schema.SINGLE_STEP | schema.BIAS
+
+    def _without_none(self, weights: Any) -> tuple[Sequence[Tensor], int]:
+        """The ops' weights and flags, with None gone from the biases."""
+        weight_ih, weight_hh, bias_ih, bias_hh, *others = weights
+        if bias_ih is None and bias_hh is None:
+            return [weight_ih, weight_hh, *others], self._flags & ~schema.BIAS
+        bias = bias_ih if bias_hh is None else bias_hh
+        return [torch.zeros_like(bias) if w is None else w for w in weights], self._flags
+
+    def _step(self, input: Tensor, hx: Any) -> Any:
+        """Returns the next state."""
+        cell, weights, flags = self._cell(), self._read_weights(), self._flags
+        if weights[2] is None or weights[3] is None:
+            weights, flags = self._without_none(weights)
+        return join_state(run(Call(input, weights, cell, flags, () if hx is None else split_state(hx, cell))))
+
+
+class LSTMCell(FusedCell, nn.LSTMCell):
+    """torch.nn.LSTMCell on fused kernels, with `peephole` and `layer_norm` as for `LSTM`."""
+
+    _namesake_forward = namesake_forward(nn.LSTMCell)
+    peephole: bool
+    layer_norm: bool
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        peephole: bool = False,
+        layer_norm: bool = False,
+    ) -> None:
+        namesake = partial(super().__init__, input_size, hidden_size, bias, device, dtype)
+        self._build(namesake, peephole=peephole, layer_norm=layer_norm)
+
+    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        if is_scripting():
+            return self._namesake_forward(input, hx)
+        return self._step(input, hx)
+
+    def _cell(self) -> int:
+        return CELL_NUMBERS["lstm"]
+
+
+class GRUCell(FusedCell, nn.GRUCell):
+    """torch.nn.GRUCell on fused kernels, with `reset_after` and `layer_norm` as for `GRU`."""
+
+    _namesake_forward = namesake_forward(nn.GRUCell)
+    reset_after: bool
+    layer_norm: bool
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        reset_after: bool = True,
+        layer_norm: bool = False,
+    ) -> None:
+        namesake = partial(super().__init__, input_size, hidden_size, bias, device, dtype)
+        self._build(namesake, reset_after=reset_after, layer_norm=layer_norm)
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if is_scripting():
+            return self._namesake_forward(input, hx)
+        return self._step(input, hx)
+
+    def _cell(self) -> int:
+        return gru_cell(self.reset_after)
+
+
+class RNNCell(FusedCell, nn.RNNCell):
+    """torch.nn.RNNCell on fused kernels."""
+
+    _namesake_forward = namesake_forward(nn.RNNCell)
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self._build(partial(super().__init__, input_size, hidden_size, bias, nonlinearity, device, dtype))
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        if is_scripting():
+            return self._namesake_forward(input, hx)
+        return self._step(input, hx)
+
+    def _cell(self) -> int:
+        if self.nonlinearity == "tanh":
+            return CELL_NUMBERS["rnn_tanh"]
+        if self.nonlinearity != "relu" and hasattr(self, "_flags"):  # as in torch.nn, not while constructing
+            raise RuntimeError(f"Unknown nonlinearity: {self.nonlinearity}")
+        return CELL_NUMBERS["rnn_relu"]

@@ -1,0 +1,121 @@
+"""explain: the plan that a call gets, in words."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .. import _cuda_backend
+from .._export.standard import run_standard_operators, why_no_kernels
+from .._native import _C, active_instruction_set, spec_of
+from .._ops import axes, schema
+from .._ops.autograd import needs_gradient
+from .._ops.call import Call
+from .._ops.checks import check_call
+from .._ops.dtypes import under_autocast, with_tf32
+from .._ops.router import choose_route, run_reference
+from .snapshot import describe
+
+
+def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
+    """The kernel plan that `layer(input)` gets here and now, and why. Nothing is run."""
+    call = with_tf32(
+        under_autocast(_with_input(describe(layer), input, getattr(layer, "batch_first", False)))
+    )
+    check_call(call)
+    if call.batch_sizes is not None:
+        steps, batch, tokens = len(call.batch_sizes), int(call.batch_sizes[0]), len(call.input)
+    else:
+        steps, batch = axes.steps_and_batch(call)
+        tokens = steps * batch
+    training = torch.is_grad_enabled() and needs_gradient(call)
+    dtype, device = str(call.input.dtype).removeprefix("torch."), call.input.device
+    lines = [
+        f"{layer} on {device}, {dtype}, {'training' if training else 'inference'}: "
+        f"{steps} steps, batch {batch}, {tokens} tokens"
+    ]
+    route = choose_route(call)
+    if route is run_reference:
+        return f"{lines[0]}\nUnfused: torch.func and forward-mode AD run the reference."
+    if route is run_standard_operators:
+        return (
+            f"{lines[0]}\nStandard operators run: {why_no_kernels(device) or 'the call is being exported'}."
+        )
+    if batch == 0 or device.type == "meta":
+        return f"{lines[0]}\nNo kernel runs: there is nothing to compute."
+
+    for index in range(min(call.layers(), 2)):  # the layers above the first are all alike
+        spec = spec_of(call.cell, call.flags, call.input.dtype, *call.layer(index, call.input).sizes())
+        if device.type == "cpu" and index == 0:
+            threads = torch.get_num_threads()
+            thread_of, window = _C.wavefront(spec, steps, batch, tokens, training, threads, call.layers())
+            if thread_of:
+                return "\n".join([lines[0], *_wavefront_plan(thread_of, window)])
+        many = index == 1 and call.layers() > 2
+        lines.append(f"Layers 1 to {call.layers() - 1}:" if many else f"Layer {index}:")
+        if device.type == "cuda":
+            plan = _cuda_plan(spec, steps, batch, call.flags, training, device.index)
+        else:
+            plan = _cpu_plan(spec, steps, batch, tokens, training)
+        lines += [f"  {line}" for line in plan]
+    return "\n".join(lines)
+
+
+def _with_input(call: Call, input: Tensor | PackedSequence, batch_first: bool) -> Call:
+    if isinstance(input, PackedSequence) and not call.flags & schema.SINGLE_STEP:
+        return call._replace(input=input.data, batch_sizes=input.batch_sizes)
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input must be a tensor, got {type(input).__name__}")
+    is_swapped = batch_first and not call.flags & schema.SINGLE_STEP
+    return call._replace(input=input, flags=call.flags | (schema.BATCH_FIRST if is_swapped else 0))
+
+
+def _cuda_plan(spec: Any, steps: int, batch: int, flags: int, training: bool, device: int) -> list[str]:
+    if not training:
+        flags &= ~schema.RECOMPUTE
+    return [
+        f"{name} {_cuda_backend.plan(spec, steps, batch, flags, name == 'backward', device)}"
+        for name in ["forward", "backward"][: 1 + training]
+    ]
+
+
+def _wavefront_plan(thread_of: list[int], window: int) -> list[str]:
+    return [
+        "All layers:",
+        f"  instruction set: {active_instruction_set()}",
+        f"  threads: {thread_of[-1] + 1} of {torch.get_num_threads()}: by layer, as {thread_of}, "
+        f"each {window} steps behind the one below, since a layer is too small to split well",
+    ]
+
+
+def _cpu_plan(spec: Any, steps: int, batch: int, tokens: int, training: bool) -> list[str]:
+    allowed = torch.get_num_threads()
+    plan = _C.plan(spec, steps, batch, tokens, training, allowed)
+    splits = {
+        "direction_teams": "by direction, which needs no waiting",
+        "row_teams": "by batch row, which needs no waiting",
+        "unit_slices": "by hidden unit, so that each thread reads only its part of the weights",
+    }
+    threads = plan["direction_teams"] * plan["row_teams"] * plan["unit_slices"]
+    if threads > 1:
+        gain = _C.plan(spec, steps, batch, tokens, training, 1)["cycles"] / plan["cycles"]
+        how = "; ".join(f"{plan[key]} {reason}" for key, reason in splits.items() if plan[key] > 1)
+        why = f"{how} (an estimated {gain:.1f} times one thread's speed)"
+    elif not _C.has_openmp:
+        why = "this torch has no OpenMP runtime"
+    else:
+        why = "more would cost more than they save" if allowed > 1 else "torch.get_num_threads() is 1"
+    packing = (
+        "read in place, since packing would not pay",
+        "packed, which this many tokens repay",
+        "packed a panel at a time, since they are used once",
+    )
+    return [
+        f"instruction set: {active_instruction_set()}",
+        f"threads: {threads} of {allowed}: {why}",
+        f"input weights: {packing[plan['pack_input']]}",
+        f"recurrent weights: {packing[plan['pack_recurrent']]}",
+        f"rows at a time: {plan['block_rows']}",
+        f"steps to an input product: {min(plan['chunk_steps'], steps)}",
+    ]

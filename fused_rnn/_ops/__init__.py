@@ -1,0 +1,1 @@
+"""From a call to the kernels: its description, checks, axes and masks, the router, and autograd."""

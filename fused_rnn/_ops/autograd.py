@@ -1,0 +1,163 @@
+"""The kernels behind one autograd Function, for eager calls and for captured graphs alike."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+
+from .. import _torch, reference
+from .._torch import may_autocast
+from . import axes, kernels
+from .call import Call, in_slots
+from .checks import autocast_dtype, check_call, check_storage, holds_values
+from .dtypes import autocast
+from .saved import Parts, put_together, take_apart
+from .schema import CELLS, SAVE, SINGLE_STEP
+
+
+def run_kernels(call: Call) -> Sequence[Tensor]:
+    """With autocast and gradients. Never under torch.func."""
+    given = call.input
+    dtype = autocast_dtype(given) if may_autocast() else None
+    if dtype is not None:
+        call = call._replace(input=autocast([given], dtype)[0])
+    if not (is_grad_enabled() and needs_gradient(call)):
+        return kernels.forward(call, dtype)
+    operands = call.operands()
+    if not is_compiling():
+        # torch.nn keeps the input and the state only for the weights' gradients.
+        is_kept = call.weights[0].requires_grad and call.weights[1].requires_grad
+        if call.input is given:
+            operands[0] = _safe_to_save(given, is_kept, axes.is_batch_first(call))
+        for slot, part in enumerate(call.state, 1):
+            operands[slot] = None if part is None else _safe_to_save(part, is_kept, False)
+    return FusedStack.apply(call, dtype, *operands)
+
+
+def needs_gradient(call: Call) -> bool:
+    return call.weights[0].requires_grad or any(t is not None and t.requires_grad for t in call.operands())
+
+
+def _safe_to_save(tensor: Tensor, is_kept: bool, batch_first: bool) -> Tensor:
+    """Itself where autograd would catch an edit and torch.nn refuses one too. Otherwise a copy."""
+    try:
+        is_torch_s = tensor.untyped_storage().resizable()  # else NumPy's, or shared, and edits leave no trace
+    except NotImplementedError:  # it has outlived its torch.func transform
+        is_torch_s = False
+    is_dense = axes.to_time_major(tensor, False, batch_first).is_contiguous()
+    return (
+        tensor
+        if is_kept and is_torch_s and is_dense and not tensor.is_inference()
+        else check_storage(tensor).clone()
+    )
+
+
+class FusedStack(torch.autograd.Function):
+    """Weights are cast in here, so that under autocast their gradients are never rounded to 16 bits.
+
+    The style is forward(ctx, ...), since setup_context costs 16 µs more.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, given: Call, dtype: torch.dtype | None, *operands: Any) -> tuple[Tensor, ...]:
+        # Integers are kept from the caller's edits and from saved-tensor hooks, which are written for floats.
+        batch_sizes, lengths, reset = given.batch_sizes, given.lengths, given.reset
+        if batch_sizes is not None or lengths is not None or reset is not None:
+            batch_sizes, lengths, reset = (
+                None if t is None else check_storage(t).clone() for t in (batch_sizes, lengths, reset)
+            )
+        rest = batch_sizes, lengths, reset, given.dropout_mask, given.zoneout_seeds, given.zoneout
+        ctx.call = Call(None, (), given.cell, given.flags | SAVE, (), *rest)  # type: ignore[arg-type]
+        call = ctx.call.with_operands(operands)
+        results = kernels.forward(call, dtype)
+        ctx.dtype, ctx.returns_saved, ctx.exact = dtype, given.flags & SAVE, None
+        saved = [results[-1] if ctx.returns_saved else results.pop()]
+        if _torch.hooks_may_alter_saved_tensors() and holds_values(saved[0]):
+            saved, ctx.exact = take_apart(call, saved[0])
+        ctx.save_for_backward(*operands, *saved)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    @_torch.compiled_only_inline
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        _, _, *needs = ctx.needs_input_grad
+        tensors = ctx.saved_tensors
+        call, saved = ctx.call.with_operands(tensors[: len(needs)]), tensors[len(needs) :]
+        if ctx.returns_saved:
+            incoming = incoming[:-1]
+        unfused = _must_be_differentiable(incoming)
+        if not is_compiling() and (unfused or _is_worth_asking(call)) and holds_values(call.input):
+            needs = _asked_for(ctx, needs, call.operands())
+            if not any(needs):
+                return (None,) * (2 + len(needs))
+        if unfused:
+            gradients = iter(_reference_gradients(call, ctx.dtype, incoming, needs))
+        else:
+            whole = saved[0] if ctx.exact is None else put_together(call, Parts(list(saved), ctx.exact))
+            gradients = iter(kernels.backward(call, ctx.dtype, whole, _in_op_slots(call, incoming), needs))
+        return None, None, *[next(gradients) if need else None for need in needs]
+
+
+def _in_op_slots(call: Call, incoming: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The gradients of the output, the final states and their histories."""
+    if call.flags & SINGLE_STEP:
+        incoming = (None, *incoming)
+    end = 1 + CELLS[call.cell].states
+    return incoming[0], *in_slots(incoming[1:end]), *in_slots(incoming[end:])
+
+
+def _is_worth_asking(call: Call) -> bool:
+    """Multiply-adds in the first input product, against up to 10 µs for _asked_for."""
+    return type(count := call.input.numel() * call.weights[0].shape[0]) is int and count > 2**23
+
+
+def _asked_for(ctx: Any, needs: Sequence[bool], operands: Sequence[Tensor | None]) -> list[bool]:
+    """`needs`, less what this backward pass would discard: autograd.grad(y, x) wants no weight's gradient."""
+    asked = list(needs)
+    present = [index for index, operand in enumerate(operands) if operand is not None]
+    # The engine answers for a leaf that autograd.grad does want by raising, which is slow: once is enough.
+    with suppress(RuntimeError):
+        for index, (node, _) in zip(reversed(present), reversed(ctx.next_functions), strict=True):
+            asked[index] = needs[index] and _torch.will_execute(node)
+    return asked
+
+
+def _must_be_differentiable(incoming: Sequence[Tensor | None]) -> bool:
+    """create_graph=True, or gradients that carry tangents or are batched, and so have no storage."""
+    if is_grad_enabled() or _torch.is_transformed():
+        return True
+    try:
+        for gradient in () if is_compiling() else incoming:
+            if gradient is not None:
+                gradient.untyped_storage()
+    except NotImplementedError:
+        return True
+    return False
+
+
+def _reference_gradients(
+    call: Call, dtype: torch.dtype | None, incoming: Sequence[Tensor | None], needs: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    create_graph = is_grad_enabled()
+    with torch.enable_grad():
+        operands = [_alias(t) if need else t for t, need in zip(call.operands(), needs, strict=True)]
+        call = call.with_operands(operands)
+        call = call._replace(weights=autocast(call.weights, dtype))
+        check_call(call)  # a storage may have been freed since the forward pass
+        results = axes.run_time_major(reference._stack, call)
+    used = [(r, g) for r, g in zip(results, incoming, strict=True) if g is not None and r.requires_grad]
+    wanted = [operand for operand, need in zip(operands, needs, strict=True) if need]
+    if not used:
+        return [None] * len(wanted)
+    outputs, gradients = zip(*used, strict=True)
+    return torch.autograd.grad(outputs, wanted, gradients, create_graph=create_graph, materialize_grads=True)
+
+
+def _alias(operand: Tensor) -> Tensor:
+    """So that an operand which is tied to another, or computed from it, is not counted twice."""
+    alias = operand.view_as(operand)
+    return alias if alias.requires_grad else alias.requires_grad_()  # detach_() may have come since

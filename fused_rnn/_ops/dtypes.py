@@ -1,0 +1,64 @@
+"""Autocast, TF32, and states whose dtype is not the input's."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .call import Call
+from .checks import autocast_dtype, check_call, check_storage
+from .schema import ALLOW_TF32, SINGLE_STEP
+
+
+@_torch.constant_when_compiled
+def allows_tf32() -> bool:
+    return torch.backends.cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+def with_tf32(call: Call) -> Call:
+    return call._replace(flags=call.flags | ALLOW_TF32) if call.input.is_cuda and allows_tf32() else call
+
+
+def autocast(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
+    """Casts as autocast does: float64 and what is not floating stay."""
+    if dtype is None:
+        return tensors
+    kept = (dtype, torch.float64)
+    return [
+        t if t.dtype in kept or not t.is_floating_point() else check_storage(t).to(dtype) for t in tensors
+    ]
+
+
+def under_autocast(call: Call) -> Call:
+    dtype = autocast_dtype(call.input)
+    if dtype is None:
+        return call
+    input, *weights = autocast([call.input, *call.weights], dtype)
+    return call._replace(input=input, weights=weights)
+
+
+def without_autocast(device: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """For where it is on. A tenth of torch.autocast's cost."""
+    torch.set_autocast_enabled(device, False)
+    try:
+        return function(*arguments)
+    finally:
+        torch.set_autocast_enabled(device, True)
+
+
+def reconcile_state(call: Call) -> Call:
+    """Outside autocast, torch.nn refuses a state of another dtype. Only its cells promote, to that of c."""
+    dtype = call.input.dtype
+    if autocast_dtype(call.input) is not None or all(part.dtype == dtype for part in call.state):
+        return call
+    check_call(call)
+    odd = next(part for part in call.state if part.dtype != dtype)
+    if not call.flags & SINGLE_STEP or call.state[0].dtype != dtype:
+        raise RuntimeError(
+            f"Input and hidden tensors must have the same dtype, found input tensor with "
+            f"{dtype} and hidden tensor with {odd.dtype}"
+        )
+    promoted = torch.promote_types(dtype, odd.dtype)
+    return call.with_operands([operand.to(promoted) for operand in call.operands()])

@@ -1,0 +1,68 @@
+"""Chooses how a stack of layers runs. No single way is right in all of PyTorch's modes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.jit import is_tracing
+
+from .. import _torch
+from .._export.onnx import is_onnx_export
+from .._export.standard import run_standard_operators, why_no_kernels
+from .._native import _C
+from .._torch import is_transformed
+from ..reference import _run_checked as run_reference
+from . import axes, vmap
+from .autograd import run_kernels
+from .call import Call, Engine
+from .checks import check_call
+from .dtypes import reconcile_state, under_autocast, with_tf32
+from .kernels import forward_op
+
+
+def choose_route(call: Call) -> Engine:
+    if is_transformed():
+        return run_op if vmap.stays_fused(call) else run_reference
+    if is_tracing() or (not call.input.is_cpu and why_no_kernels(call.input.device)):
+        return run_standard_operators
+    if is_compiling():
+        return run_standard_operators if is_onnx_export() else run_op
+    return run_kernels if _C.has_plain_operands(call) else run_op
+
+
+def run_op(call: Call) -> Sequence[Tensor]:
+    """For whatever has to see one registered op: a compiler, vmap, or a tensor subclass."""
+    return axes.run_time_major(
+        lambda time_major: forward_op(*time_major.op_arguments()), under_autocast(call)
+    )
+
+
+@_torch.compiled_only_inline
+def run(call: Call) -> Sequence[Tensor]:
+    """The engine of the modules and of `functional`."""
+    if not call.input.is_cpu:
+        call = with_tf32(call)
+    for part in call.state:
+        if part.dtype is not call.input.dtype:
+            call = reconcile_state(call)
+            break
+    try:
+        return choose_route(call)(call)
+    except (RuntimeError, TypeError, IndexError) as error:
+        return _after_refusal(call, error)
+
+
+def _after_refusal(call: Call, error: Exception) -> Sequence[Tensor]:
+    """Words the error as torch.nn does, or runs what torch.nn takes and the kernels do not."""
+    operands = call.operands()
+    is_sparse = [isinstance(operand, Tensor) and operand.layout != torch.strided for operand in operands]
+    if any(is_sparse) and not call.input.is_nested:
+        dense = [t.to_dense() if sparse else t for t, sparse in zip(operands, is_sparse, strict=True)]
+        return run(call.with_operands(dense)._replace(state=tuple(dense[1 : 1 + len(call.state)])))
+    check_call(call)
+    # A subclass such as DTensor knows only torch's own ops. A cell may have no inputs or no units.
+    lacks_our_op = isinstance(error, NotImplementedError | TypeError) and not _C.has_plain_operands(call)
+    if lacks_our_op or call.weights[0].numel() == 0:
+        return run_reference(call)
+    raise error

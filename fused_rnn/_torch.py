@@ -1,0 +1,225 @@
+"""Every private name of torch's that the package uses. Where one is missing, a slower way takes over."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad, profiler
+from torch.overrides import has_torch_function_unary
+
+from ._native import _C
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _private(path: str, fallback: Any = None) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return fallback
+
+
+class _Identity(torch.autograd.Function):
+    """Lacks setup_context and jvp, so torch.func refuses it."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        pass
+
+
+def _probe_transforms() -> bool:
+    if torch.compiler.is_compiling():
+        return True  # what is right under a transform is right without one
+    try:
+        _Identity.apply()
+    except RuntimeError:
+        return True
+    try:
+        forward_ad.make_dual(_ZERO, _ZERO)
+    except (RuntimeError, NameError):
+        return False
+    return True
+
+
+_ZERO = torch.zeros((), device="cpu")
+_functorch_active = _private("_C._are_functorch_transforms_active")
+_interpreter_stack = _private("_C._functorch.get_interpreter_stack")
+_VMAP = _private("_C._functorch.TransformType.Vmap")
+_can_ask = _functorch_active is not None and _private("autograd.forward_ad._current_level") is not None
+
+
+def is_transformed() -> bool:
+    """Under a torch.func transform or forward-mode AD."""
+    return (_functorch_active() or forward_ad._current_level >= 0) if _can_ask else _probe_transforms()
+
+
+def is_only_mapped() -> bool:
+    """Surely under vmap, once or nested, and no other transform."""
+    if (
+        not _can_ask
+        or _interpreter_stack is None
+        or not _functorch_active()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    return all(level.key() == _VMAP for level in _interpreter_stack())
+
+
+# Each of these may say yes in error.
+may_autocast: Callable[[], bool] = _private("_C._is_any_autocast_enabled", lambda: True)
+will_execute: Callable[[Any], bool] = _private("_C._will_engine_execute_node", lambda node: True)
+_dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
+_top_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: (_private,))
+
+
+def is_watched(input: Any) -> bool:
+    """A mode, a subclass or the profiler may want to see the ops that run."""
+    return (
+        has_torch_function_unary(input)
+        or _dispatch_modes() > 0
+        or getattr(profiler, "_is_profiler_enabled", True)
+    )
+
+
+def hooks_may_alter_saved_tensors() -> bool:
+    """torch's own hooks, for checkpointing and offloading, give every bit back."""
+    hooks = _top_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__module__", "") not in (
+        "torch.utils.checkpoint",
+        "torch.autograd.graph",
+    )
+
+
+_below_autograd = _private("_C._AutoDispatchBelowAutograd")
+
+
+def call_below_autograd(op: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:
+    with _below_autograd() if _below_autograd else torch.inference_mode():
+        results = op(*arguments)
+    return results if _below_autograd else [result.clone() for result in results]
+
+
+def _assert_now(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+assert_without_waiting: Callable[[Tensor, str], None] = _private("_assert_async", _assert_now)
+_get_tracing_state = _private("_C._get_tracing_state", lambda: None)
+_set_tracing_state = _private("_C._set_tracing_state", lambda state: None)
+
+
+@contextmanager
+def jit_tracing_paused() -> Iterator[None]:
+    """Spares a trace the nodes and warnings of what it has no use for."""
+    state = _get_tracing_state()
+    if state is not None:
+        _set_tracing_state(None)
+    try:
+        yield
+    finally:
+        if state is not None:
+            _set_tracing_state(state)
+
+
+def compiled_only_inline(function: _Function) -> _Function:
+    """Dynamo may trace through `function`, but after a graph break it and all it calls run eagerly.
+
+    Otherwise each helper would be compiled on its own, and again for every layer's shapes.
+    """
+    names = ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
+    set_strategy, strategy, skip = found = [_private(f"_C._dynamo.eval_frame.{name}") for name in names]
+    if None not in found:
+        set_strategy(function.__code__, strategy(skip, skip))
+    return function
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """torch.compiler.assume_constant_result, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# (module, names): what getattr gives for each name.
+read_attributes: Callable[[nn.Module, Sequence[str]], Sequence[Tensor]] = partial(
+    _C.read_attributes, nn.Module.__getattr__, "_parameters"
+)
+
+
+class FlatWeights(nn.RNNBase):
+    """torch.nn's lists of a layer's weights and of their names, which outside code reads and edits.
+
+    An edit of the weights holds, as it does there, until a weight is replaced by name.
+    """
+
+    OWN_ATTRIBUTES = ("_listed_weights",)
+    LIST_OF_NAMES = "_flat_weights_names"
+    _listed_weights: Any  # what the list held when we last made it
+
+    def _list_weights(self, names: list[list[str]]) -> None:
+        """`names` has a list for each layer and direction."""
+        self._all_weights = names
+        self.__dict__[self.LIST_OF_NAMES] = [name for group in names for name in group]
+        self._init_flat_weights()
+
+    def _take_over_list(self) -> None:
+        """From torch.nn's own class, with any edit that holds there."""
+        given, references = self._flat_weights, getattr(self, "_flat_weight_refs", [])
+        self._init_flat_weights()
+        if _C.are_same([reference and reference() for reference in references], self._listed_weights):
+            self._flat_weights = list(given)
+
+    def _init_flat_weights(self) -> None:
+        # torch.nn evaluates a parametrization here, which leaves a non-leaf tensor and breaks deepcopy.
+        stored: dict[str, Any] = dict(self.named_parameters(recurse=False, remove_duplicate=False))
+        stored |= dict(self.named_buffers(recurse=False, remove_duplicate=False)) | self.__dict__
+        names = self._flat_weights_names
+        absent = None if stored.keys() >= set(names) else next(self.parameters(), _ZERO).new_empty(0)
+        self._set_list([stored.get(name, absent) for name in names])
+        self._flat_weight_refs = [None] * len(names)
+        self.flatten_parameters()
+
+    def _refresh_list(self) -> None:
+        """For what runs torch's kernels: TorchScript, or a subclass, which calls this first."""
+        if self._edited_weights() is None:
+            self._set_list([getattr(self, name, None) for name in self._flat_weights_names])
+
+    _update_flat_weights = _refresh_list
+
+    def _set_list(self, weights: list[Any]) -> None:
+        self.__dict__.update(_flat_weights=weights, _listed_weights=tuple(weights))
+
+    def _replace_in_list(self, name: str, weight: Any) -> None:
+        if "_listed_weights" in self.__dict__ and name in self._flat_weights_names:
+            pairs = zip(self._flat_weights_names, self._listed_weights, strict=False)
+            self._set_list([weight if listed_name == name else listed for listed_name, listed in pairs])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        FlatWeights._replace_in_list(self, name, value)  # `revert` sets __class__
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._replace_in_list(name, param)
+
+    def _edited_weights(self) -> list[Any] | None:
+        weights, listed = self._flat_weights, self._listed_weights
+        if torch.compiler.is_dynamo_compiling():
+            if len(weights) == len(listed) and all(a is b for a, b in zip(weights, listed, strict=True)):
+                return None
+        elif _C.are_same(weights, listed):
+            return None
+        pairs = zip(self._flat_weights_names, listed, strict=False)
+        return weights if all(getattr(self, name, weight) is weight for name, weight in pairs) else None
+
+    def _list_of_weights(self) -> list[Tensor]:
+        return self._flat_weights  # type: ignore[return-value]
+
+
+def hand_back_list(layer: nn.RNNBase) -> None:
+    """To a layer that is torch.nn's again."""
+    getattr(layer, "_init_flat_weights", lambda: None)()
