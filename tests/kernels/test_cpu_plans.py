@@ -4,7 +4,7 @@ import pytest
 import torch
 from accuracy import assert_accurate, assert_same_bits, pytorch_errors
 from namesakes import outcome
-from problems import DTYPES, Trial, dtype_name, each_cell_with
+from problems import ALL_OPTIONS, DTYPES, Trial, dtype_name, each_cell_with
 
 import fused_rnn
 from fused_rnn import _native
@@ -32,8 +32,7 @@ PROBLEMS = each_cell_with(
         "projection peephole no_bias",
         "layer_norm strided",
         "zoneout recurrent_dropout",
-        "stacked bidirectional lengths reset zoneout recurrent_dropout "
-        "projection peephole layer_norm recompute",
+        ALL_OPTIONS,
     ],
     steps=19,
     batch=9,

@@ -1,8 +1,8 @@
 """Random combinations of options, shapes, strides and plans. `--hypothesis-profile thorough` draws more."""
 
 import torch
-from accuracy import assert_accurate
-from hypothesis import given
+from accuracy import IllConditioned, assert_accurate
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from problems import CELLS, DTYPES, FEATURES, Problem, possible
 
@@ -34,11 +34,19 @@ plans = st.fixed_dictionaries(
 )
 
 
+def check(problem, **how):
+    """In 16 bits, a few draws have a tiny tensor whose sum cancels. Those are checked, but do not count."""
+    try:
+        assert_accurate(problem, **how)
+    except IllConditioned:
+        reject()
+
+
 @given(problem=problems(DTYPES))
 def test_random_problems(problem, device):
-    assert_accurate(problem, device)
+    check(problem, device=device)
 
 
 @given(problem=problems([torch.float64, torch.float32, torch.bfloat16]), plan=plans)
 def test_random_problems_on_random_cpu_plans(problem, plan):
-    assert_accurate(problem, plan=plan)
+    check(problem, plan=plan)

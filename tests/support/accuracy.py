@@ -11,6 +11,11 @@ from fused_rnn import _native
 
 MULTIPLE = 4
 DRAWS = 4
+LARGEST_SHARE = 0.1  # of a tensor's norm, that its allowance may be
+
+
+class IllConditioned(AssertionError):
+    """Rounding alone can move a tensor so far that a wrong one would pass. The problem needs other data."""
 
 
 class RandomRounding(TorchDispatchMode):
@@ -64,14 +69,34 @@ def pytorch_errors(problem, device, draw):
 
 
 def allowances(problem, device, name):
-    """Estimates of the error that a tensor may have, the cheapest first."""
-    size = exact_results(problem, device)[name].norm().item() + 1  # its terms are near 1, even if they cancel
+    """Estimates of the error that a tensor may have, the cheapest first. An exact zero may have none."""
+    norm = exact_results(problem, device)[name].norm().item()
+    # Its terms may be near 1 and cancel. The wide types can spare four digits for that.
+    size = norm + min(1, 1e4 * norm) if problem.dtype.itemsize > 2 else norm
     if problem.dtype == torch.float64:  # there is nothing finer to measure PyTorch with
         yield 1e-12 * size
         return
     yield MULTIPLE * size * torch.finfo(problem.dtype).eps / 2  # one rounding
-    for draw in range(DRAWS + 1):
+    for draw in range(DRAWS + 1 if norm else 0):
         yield MULTIPLE * pytorch_errors(problem, device, draw)[name]
+
+
+def assert_near_exact(runs, problem, device):
+    """Each tensor gets the first allowance that it needs. A wrong one is reported before an unproved one."""
+    exact, unproved = exact_results(problem, device), []
+    for run, name, value in [(run, *item) for run, results in runs.items() for item in results.items()]:
+        where = f"{name} {run} in {problem}, {problem.dtype}, seed {problem.seed}"
+        assert (value.shape, value.dtype) == (exact[name].shape, problem.dtype), where
+        error, norm, allowed = distance(value, exact[name]), exact[name].norm().item(), 0
+        for allowance in allowances(problem, device, name):
+            allowed = max(allowed, allowance)
+            if error <= allowed:
+                break
+        assert error <= allowed, f"{where}: off by {error:.2e}, allowed {allowed:.2e}"
+        if allowed > LARGEST_SHARE * norm:
+            unproved.append(f"{where}: allowed {allowed:.2e}, of a norm of {norm:.2e}")
+    if unproved:
+        raise IllConditioned("\n".join(unproved))
 
 
 def assert_accurate(problem, device="cpu", plan=None):
@@ -82,16 +107,7 @@ def assert_accurate(problem, device="cpu", plan=None):
         with torch.no_grad():
             inference = trial.forward()
     assert training.keys() == exact.keys()
-    for path, results in (("with autograd", training), ("without autograd", inference)):
-        for name, value in results.items():
-            where = f"{name} {path} in {problem}, {problem.dtype}, seed {problem.seed}"
-            assert (value.shape, value.dtype) == (exact[name].shape, problem.dtype), where
-            if name.startswith("d_") and problem.cell == "rnn_relu" and problem.dtype.itemsize == 2:
-                continue  # rounding flips units at the kink; test_relu_gradients_in_16_bits avoids it
-            error = distance(value, exact[name])
-            assert any(error <= allowed for allowed in allowances(problem, device, name)), (
-                f"{where}: off by {error:.2e}, allowed {max(allowances(problem, device, name)):.2e}"
-            )
+    assert_near_exact({"with autograd": training, "without autograd": inference}, problem, device)
 
 
 def assert_same_bits(results, expected):

@@ -44,6 +44,9 @@ FEATURES = [
     "final_loss",  # only the final state reaches the loss
     "frozen",  # only every other leaf needs a gradient
 ]
+ALL_OPTIONS = (
+    "stacked bidirectional lengths reset zoneout recurrent_dropout projection peephole layer_norm recompute"
+)
 
 
 def dtype_name(dtype):
@@ -108,6 +111,27 @@ class Problem:
         return layer.train("eval" not in self)
 
 
+def conditioned(name, weight):
+    """A fresh module's weight, changed so that the layer does not magnify rounding errors."""
+    if name.startswith("ln_"):
+        weight = weight + 0.2 * torch.randn_like(weight)
+    if name.startswith(("ln_gain_hh", "ln_gain_c")):  # at a gain of 1 the recurrence is chaotic
+        return 0.3 * weight
+    if name.startswith("weight_ih"):  # a wide input would saturate a narrow layer
+        return weight / weight.norm(dim=1, keepdim=True).clamp(min=1)
+    return weight
+
+
+def clear_of_the_kink(name, value):
+    """For relu in 16 bits, where rounding would flip slopes: all the terms of a unit get one sign."""
+    value = value.abs()
+    if name.startswith("weight"):
+        value *= 0.9 / value.sum(1, keepdim=True)  # so that the state stays bounded
+    if name.startswith(("weight", "bias")):
+        value[1::3] *= -1  # these units are off
+    return value
+
+
 class Trial:
     """A problem's data. Values are rounded to the problem's dtype, whatever `dtype` then holds them."""
 
@@ -118,10 +142,7 @@ class Trial:
         steps, batch = problem.steps, problem.batch
         leading = (batch, steps) if layer.batch_first else (steps, batch)
 
-        values = {name: value.detach() for name, value in layer.named_parameters()}
-        values |= {
-            name: v + 0.2 * torch.randn_like(v) for name, v in values.items() if name.startswith("ln_")
-        }
+        values = {name: conditioned(name, value.detach()) for name, value in layer.named_parameters()}
         self.weight_names = list(values)
         values["input"] = torch.randn(*leading, problem.inputs)
         if "no_state" not in problem:
@@ -129,6 +150,8 @@ class Trial:
             values["h0"] = torch.randn(stack, batch, layer.proj_size or problem.hidden)
             if problem.cell == "lstm":
                 values["c0"] = torch.randn(stack, batch, problem.hidden)
+        if problem.cell == "rnn_relu" and problem.dtype.itemsize == 2:
+            values = {name: clear_of_the_kink(name, value) for name, value in values.items()}
         self.leaves = {
             name: self.place(value).requires_grad_("frozen" not in problem or (index + problem.seed) % 2 == 0)
             for index, (name, value) in enumerate(values.items())
