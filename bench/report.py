@@ -1,8 +1,9 @@
-"""Renders the tables in docs/ and the chart docs/speed.png from saved results."""
+"""Renders the tables in docs/benchmarks.md and the chart docs/speed.png from saved results."""
 
 import argparse
 import statistics
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -11,17 +12,20 @@ from matplotlib.ticker import LogLocator
 
 from bench import tables
 from bench.cases import CELLS, Case
+from bench.integration import FUSED, NOT_OUR_KERNELS, UNFUSED
 from bench.results import DIRECTORY, Results, Row
 from bench.suites import SUITES
 
 BEGIN, END = "<!-- results: written by python -m bench.report -->", "<!-- end of results -->"
-CHARTED = {
-    "training": "Training",
-    "inference": "Inference",
-    "stream": "Stream",
-}
 PEER_NAMES = {"torch": "torch.nn", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
-LONGEST_TABLE = 60  # a longer one is summarised
+LONG_GRID, SEQUENCES, FRAMES = "Grid, T=100", "Whole sequences", "Frame by frame"
+PATH_KINDS = {"Fused": FUSED, "Unfused": UNFUSED, "The same kernels on both sides": NOT_OUR_KERNELS}
+# The chart's panels: a title, and the kind of case that README.md quotes
+CHARTED = {
+    "training": ("Training, 100 steps", LONG_GRID),
+    "inference": ("Inference over sequences", SEQUENCES),
+    "stream": ("Stream, frame by frame", FRAMES),
+}
 
 
 def load_runs(directory: Path) -> list[Results]:
@@ -33,31 +37,53 @@ def render_tables(runs: list[Results]) -> str:
     blocks = []
     for device in dict.fromkeys(results.device for results in runs):
         chosen = [results for results in runs if results.device == device]
-        machines = dict.fromkeys(map(tables.machine_line, chosen))
-        blocks += [f"## Results: {device.upper()}", *(f"Measured with {machine}." for machine in machines)]
-        blocks += ["### Targets", tables.target_table(chosen)]
+        setups = dict.fromkeys(f"From `{run.command}`, with {tables.machine_line(run)}." for run in chosen)
+        blocks += [f"## Results: {device.upper()}", *setups]
         for results in chosen:
-            blocks += [f"### {SUITES[results.suite].title}", f"`{results.command}`", *_suite_tables(results)]
+            suite = SUITES[results.suite]
+            against = _peers(results) or f"the {suite.baseline} figure"
+            blocks.append(tables.summary_table(f"`{results.suite}`, against {against}", _by_kind(results)))
+        blocks += [f"## Targets: {device.upper()}", tables.target_table(chosen)]
     return "\n\n".join(blocks)
 
 
-def _suite_tables(results: Results) -> list[str]:
-    if results.suite == "integration":
-        return ["The times are in [the page on PyTorch's tools](pytorch.md#timings)."]
-    if len(results.rows) <= LONGEST_TABLE:
-        return [tables.case_table(results, results.rows)]
-    blocks = [tables.summary_table(results.rows, lambda row: _kind(row.case))]
-    if models := [row for row in results.rows if row.case.group == "published"]:
-        blocks += ["Published models:", tables.case_table(results, models)]
-    blocks += ["The five worst cases:", tables.case_table(results, tables.worst_first(results.rows)[:5])]
-    return [*blocks, "Every case is in [bench/results](../bench/results)."]
+def _peers(results: Results) -> str:
+    names = [name for peer, name in PEER_NAMES.items() if any(peer in row.peers for row in results.rows)]
+    return "cuDNN" if results.device == "cuda" else ", ".join(names)
 
 
-def _kind(case: Case) -> str:
-    if case.group == "published":
-        return "published"
-    shapes = case.variant or (f"grid T{case.steps}" if case.group == "grid" else case.group)
-    return f"{case.cell.upper()} {case.mode} {case.dtype} {shapes}"
+def _by_kind(results: Results) -> dict[str, list[Row]]:
+    several_dtypes = len({row.case.dtype for row in results.rows}) > 1
+    kinds = defaultdict(list)
+    for row in results.rows:
+        kinds[_kind(results.suite, row.case) + f", {row.case.dtype}" * several_dtypes].append(row)
+    return kinds
+
+
+def _kind(suite: str, case: Case) -> str:
+    match suite:
+        case "training":
+            return f"Grid, T={case.steps}" if case.group == "grid" else "Other shapes"
+        case "inference":
+            return SEQUENCES
+        case "steps":
+            return "Cell classes" if case.mode == "cell" else "Layers at T=1"
+        case "stream":
+            return FRAMES if case.steps == 1 else "Short chunks"
+        case "interfaces":
+            return "`functional`, other layouts, packed input, autocast"
+        case "integration":
+            name = next(name for name, paths in PATH_KINDS.items() if case.variant in paths)
+            return f"{name}: {', '.join(PATH_KINDS[name])}"
+    return f"`{case.variant}`" if case.variant else case.mode.title()
+
+
+def charted_rows(results: Results) -> tuple[str, list[Row]]:
+    """A panel's title and cases. A run without the usual kind shows all that it has."""
+    title, kind = CHARTED[results.suite]
+    rows = [row for row in results.rows if row.ratio]
+    usual = [row for row in rows if _kind(results.suite, row.case) == kind]
+    return (title, usual) if usual else (SUITES[results.suite].title, rows)
 
 
 def draw_chart(runs: list[Results], path: Path) -> None:
@@ -66,15 +92,13 @@ def draw_chart(runs: list[Results], path: Path) -> None:
     figure = Figure(figsize=(3.1 * len(runs) + 0.5, 3.7), dpi=130, layout="constrained")
     panels = figure.subplots(1, len(runs), sharey=True, squeeze=False)[0]
     for panel, results in zip(panels, runs, strict=True):
+        title, charted = charted_rows(results)
         for position, cell in enumerate(CELLS):
-            rows = [row for row in results.rows if row.case.cell == cell and row.ratio]
-            if rows:
+            if rows := [row for row in charted if row.case.cell == cell]:
                 _draw_cell(panel, position, rows)
-        peers = [name for peer, name in PEER_NAMES.items() if any(peer in row.peers for row in results.rows)]
-        against = "cuDNN" if results.device == "cuda" else ", ".join(peers)
-        panel.set_title(f"{CHARTED[results.suite]} ({results.device.upper()})\nvs {against}", fontsize=10)
+        panel.set_title(f"{title} ({results.device.upper()})\nvs {_peers(results)}", fontsize=10)
         panel.set_xticks(range(len(CELLS)), [cell.upper() for cell in CELLS])
-        panel.set_xlim(-0.5, len(CELLS) - 0.3)
+        panel.set_xlim(-0.5, len(CELLS) - 0.2)
         panel.axhline(1, color="black", linewidth=0.8)
         panel.grid(axis="y", alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
@@ -98,11 +122,7 @@ def _draw_cell(panel: Axes, position: int, rows: list[Row]) -> None:
     panel.scatter(offsets, ratios, s=10, c=colors, alpha=0.55, linewidths=0)
     mean = statistics.geometric_mean(ratios)
     panel.hlines(mean, position - 0.25, position + 0.25, color="black", linewidth=2)
-    panel.text(position + 0.28, mean, f"{mean:.1f}x", va="center", fontsize=9, fontweight="bold")
-
-
-def render_paths(results: Results) -> str:
-    return f"{tables.path_table(results.rows)}\n\nMeasured with {tables.machine_line(results)}."
+    panel.text(position + 0.28, mean, tables.mean_ratio(ratios), va="center", fontsize=8, fontweight="bold")
 
 
 def write_between_markers(page: Path, text: str) -> None:
@@ -122,9 +142,6 @@ def main() -> None:
     if not any(results.suite in CHARTED for results in runs):
         sys.exit(f"{arguments.results} has nothing to chart: run `python -m bench --save` first.")
     write_between_markers(arguments.docs / "benchmarks.md", render_tables(runs))
-    for results in runs:
-        if results.suite == "integration":
-            write_between_markers(arguments.docs / "pytorch.md", render_paths(results))
     draw_chart(runs, arguments.docs / "speed.png")
 
 

@@ -1,9 +1,8 @@
 """Results as Markdown tables, which read well in a terminal too."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Callable
 
+from bench.cases import CELLS
 from bench.results import Results, Row
 from bench.suites import SUITES
 from bench.targets import judge
@@ -25,28 +24,23 @@ def worst_first(rows: list[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: row.ratio or 1 / (row.cost or 1))
 
 
-def summary_table(rows: list[Row], group: Callable[[Row], str]) -> str:
-    ratios = defaultdict(list)
-    for row in rows:
-        if row.ratio:
-            ratios[group(row)].append(row.ratio)
-    lines = [["Cases", "Count", "Mean ratio", "Worst", "Best", "Losses"]]
-    for name, found in sorted(ratios.items()):
-        figures = map(_ratio, [statistics.geometric_mean(found), min(found), max(found)])
-        lines.append([name, str(len(found)), *figures, str(sum(ratio < 1 for ratio in found))])
+def summary_table(title: str, kinds: dict[str, list[Row]]) -> str:
+    """A line for each kind of case and a column for each cell: the mean ratio, and the worst in brackets."""
+    lines = [[title, *(cell.upper() for cell in CELLS)]]
+    for kind, rows in kinds.items():
+        lines.append([kind])
+        for cell in CELLS:
+            own = [row for row in rows if row.case.cell == cell]
+            if any(row.ratio for row in rows):
+                ratios = [row.ratio for row in own if row.ratio]
+            else:
+                ratios = [1 / row.cost for row in own if row.cost]
+            lines[-1].append(f"{mean_ratio(ratios)} ({min(ratios):.2f})" if ratios else "")
     return _markdown(lines)
 
 
-def path_table(rows: list[Row]) -> str:
-    """A line for each variant and a column for each shape: our milliseconds, and any ratio."""
-    lines: dict[str, dict[str, str]] = defaultdict(dict)
-    for row in rows:
-        ratio = f" ({row.ratio:.2f}x)" if row.ratio else ""
-        shape = f"{row.case.cell.upper()} H{row.case.hidden} B{row.case.batch}"
-        lines[row.case.variant][shape] = _figure(row.ours / 1000) + ratio
-    shapes = list(dict.fromkeys(shape for line in lines.values() for shape in line))
-    body = [[f"`{path}`", *(line.get(shape, "") for shape in shapes)] for path, line in lines.items()]
-    return _markdown([["Path", *shapes], *body])
+def mean_ratio(ratios: list[float]) -> str:
+    return f"{statistics.geometric_mean(ratios):.2f}x"
 
 
 def target_table(runs: list[Results]) -> str:

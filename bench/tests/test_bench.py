@@ -11,13 +11,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fused_rnn
 from bench import __main__ as command
-from bench import report
-from bench.cases import Case, random_shapes
-from bench.results import Results, Row
+from bench import report, tables
+from bench.cases import CELLS, Case, random_shapes
+from bench.results import DIRECTORY, Results, Row
 from bench.suites import SUITES, Shapes
 from bench.targets import judge
 from bench.workloads import OPTIONS, Workload
 
+ROOT = Path(__file__).parents[2]
 TINY = ["--shape", "6,3,5,8", "--seconds", "0.001", "--threads", "1"]
 
 
@@ -45,12 +46,15 @@ def test_a_run_is_printed_saved_and_rendered(run, tmp_path, device):
     assert "| GRU 5>8 T6 B3 inference " in printed
     assert "met" in printed or "MISSED" in printed
 
-    page = Path(shutil.copy(Path(__file__).parents[2] / "docs/benchmarks.md", tmp_path))
+    page = Path(shutil.copy(ROOT / "docs/benchmarks.md", tmp_path))
     method = page.read_text(encoding="utf-8").partition(report.BEGIN)[0]
     for _ in range(2):
         run(report, "--results", tmp_path, "--docs", tmp_path)
     assert page.read_text(encoding="utf-8").startswith(method)
-    assert page.read_text(encoding="utf-8").count("| GRU 5>8 T6 B3 inference ") == 1
+    assert page.read_text(encoding="utf-8").count("| Whole sequences ") == 1
+    assert f"{inference.rows[1].ratio:.2f}x ({inference.rows[1].ratio:.2f})" in page.read_text(
+        encoding="utf-8"
+    )
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -64,7 +68,18 @@ def test_every_other_suite_runs(name, run, tmp_path):
     (results,) = report.load_runs(tmp_path)
     assert results.rows
     assert all(f"| {row.case} " in printed and (row.ratio or row.cost) for row in results.rows)
+    assert f"| `{name}`, against " in report.render_tables([results])
     assert name == "bfloat16" or judge(results)  # its targets are on large cases only
+
+
+def test_the_manual_and_the_readme_quote_the_stored_results():
+    runs = report.load_runs(DIRECTORY)
+    assert report.render_tables(runs) in (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+    for results in runs:
+        if results.device == "cpu" and results.suite in report.CHARTED:
+            _, rows = report.charted_rows(results)
+            means = [tables.mean_ratio([row.ratio for row in rows if row.case.cell == c]) for c in CELLS]
+            assert " | ".join(means) in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_a_wrong_result_is_not_timed_or_saved(run, tmp_path, monkeypatch):
@@ -99,6 +114,17 @@ def test_targets_are_judged_on_their_own_cases():
     verdicts = judge(Results("training", "cpu", "", {}, rows))
     assert [verdict.figure for verdict in verdicts] == pytest.approx([2, 0.5, 0.9])  # mean, worst, share
     assert [(verdict.met, verdict.failing) for verdict in verdicts[1:]] == [(False, 1), (True, 0)]
+
+
+@pytest.mark.parametrize(
+    ("cell", "layer", "met"), [(1.4, 7, [True, True]), (2.9, 2.9, [False, True]), (9, 1.2, [True, False])]
+)
+def test_single_steps_need_a_mean_and_a_floor(cell, layer, met):
+    rows = [
+        Row(Case("gru", 1, 1, 32, 32, mode=mode), ours=1, peers={"torch": ratio})
+        for mode, ratio in (("cell", cell), ("inference", layer))
+    ]
+    assert [verdict.met for verdict in judge(Results("steps", "cpu", "", {}, rows))] == met
 
 
 def test_the_cases_cover_every_option_and_the_gpu_grid():
