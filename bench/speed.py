@@ -38,6 +38,7 @@ def measure(case: Case, settings: Settings, baseline: Case | None = None, repeat
     cast = case.variant == "autocast"
     with (
         torch.autocast(settings.device, enabled=cast),
+        _onednn_if_it_has_bfloat16() if cast else contextlib.nullcontext(),
         torch.no_grad() if cast else torch.inference_mode(not case.training),
     ):
         calls = _checked_calls(Workload(case, settings.device), settings)
@@ -54,6 +55,18 @@ def measure(case: Case, settings: Settings, baseline: Case | None = None, repeat
         peers=microseconds,
         limit=None if cast else 1e6 * limits.least_seconds(case, settings.device, settings.threads),
     )
+
+
+@contextlib.contextmanager
+def _onednn_if_it_has_bfloat16() -> Iterator[None]:
+    """Under autocast nn.LSTM picks oneDNN for float32, and raises if the processor lacks bfloat16."""
+    onednn = torch.backends.mkldnn
+    before = onednn.enabled
+    onednn.enabled = before and onednn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    try:
+        yield
+    finally:
+        onednn.enabled = before
 
 
 def _checked_calls(work: Workload, settings: Settings) -> dict[str, Call]:
