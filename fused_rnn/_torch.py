@@ -3,12 +3,13 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad, profiler
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.jit import is_tracing
 from torch.overrides import has_torch_function_unary
 
 from ._native import _C
@@ -32,7 +33,7 @@ class _Identity(torch.autograd.Function):
 
 
 def _probe_transforms() -> bool:
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return True  # what is right under a transform is right without one
     try:
         _Identity.apply()
@@ -55,6 +56,11 @@ _can_ask = _functorch_active is not None and _private("autograd.forward_ad._curr
 def is_transformed() -> bool:
     """Under a torch.func transform or forward-mode AD."""
     return (_functorch_active() or forward_ad._current_level >= 0) if _can_ask else _probe_transforms()
+
+
+def is_eager() -> bool:
+    """Nothing transforms or records the call."""
+    return not (is_compiling() or is_transformed() or is_tracing())
 
 
 def is_only_mapped() -> bool:
@@ -144,10 +150,14 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
-# (module, names): what getattr gives for each name.
-read_attributes: Callable[[nn.Module, Sequence[str]], Sequence[Tensor]] = partial(
-    _C.read_attributes, nn.Module.__getattr__, "_parameters"
-)
+_module_getattr = nn.Module.__getattr__
+
+
+def read_weights(module: Any) -> Sequence[Tensor]:
+    """What attribute access gives now for each of the module's `_weight_names`."""
+    if is_dynamo_compiling():
+        return [getattr(module, name) for name in module._weight_names]
+    return _C.read_attributes(_module_getattr, "_parameters", module, module._weight_names)
 
 
 class FlatWeights(nn.RNNBase):
@@ -158,6 +168,7 @@ class FlatWeights(nn.RNNBase):
 
     OWN_ATTRIBUTES = ("_listed_weights",)
     LIST_OF_NAMES = "_flat_weights_names"
+    _weight_names: list[str]
     _listed_weights: Any  # what the list held when we last made it
 
     def _list_weights(self, names: list[list[str]]) -> None:
@@ -208,13 +219,28 @@ class FlatWeights(nn.RNNBase):
 
     def _edited_weights(self) -> list[Any] | None:
         weights, listed = self._flat_weights, self._listed_weights
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             if len(weights) == len(listed) and all(a is b for a, b in zip(weights, listed, strict=True)):
                 return None
         elif _C.are_same(weights, listed):
             return None
         pairs = zip(self._flat_weights_names, listed, strict=False)
         return weights if all(getattr(self, name, weight) is weight for name, weight in pairs) else None
+
+    def _read_weights(self) -> Sequence[Tensor]:
+        edited = self._edited_weights()
+        if edited is not None and len(edited) != len(self._weight_names):
+            raise RuntimeError(f"_flat_weights has {len(edited)} entries, for {self._weight_names}")
+        return read_weights(self) if edited is None else edited
+
+    def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs while tracing. The legacy ONNX exporter passes a bare layer all its arguments by position."""
+        if len(args) == 5 and type(self).forward.__module__.startswith("fused_rnn."):
+            input, hx, lengths, reset, as_tensor = args
+            with jit_tracing_paused():
+                return_states = bool(as_tensor)
+            return super()._slow_forward(input, hx, lengths=lengths, reset=reset, return_states=return_states)
+        return super()._slow_forward(*args, **kwargs)
 
     def _list_of_weights(self) -> list[Tensor]:
         return self._flat_weights  # type: ignore[return-value]

@@ -77,12 +77,11 @@ struct Array {
     for (; shape.dim < dim; ++shape.dim)
       shape.sizes[shape.dim] = sizes[shape.dim], strides[shape.dim] = steps[shape.dim];
   }
-  // `offset` counts the elements before `data`.
-  void check_storage(int64_t offset, int64_t bytes) {
-    __int128 end = offset + 1;
-    for (int axis = 0; axis < dim(); ++axis) end += __int128(shape[axis] - 1) * strides[axis];
-    const bool is_null = reinterpret_cast<intptr_t>(data) == offset * element_bytes();
-    in_storage = (!is_null && end * element_bytes() <= bytes) || empty();
+  void check_storage(uintptr_t address, int64_t bytes, int64_t itemsize) {
+    const __int128 begin = __int128(reinterpret_cast<uintptr_t>(data)) - address;
+    __int128 extent = 1;
+    for (int axis = 0; axis < dim(); ++axis) extent += __int128(shape[axis] - 1) * strides[axis];
+    in_storage = (address && begin >= 0 && begin + extent * itemsize <= bytes) || empty();
   }
 
   explicit operator bool() const { return present; }

@@ -42,7 +42,9 @@ inline Array array_of(Tensor& tensor) {
   }
   array.device = tensor.is_cpu() ? kHost : tensor.is_cuda() ? tensor.get_device_index() : kOtherDevice;
   array.data = const_cast<void*>(tensor.const_data_ptr());
-  array.check_storage(tensor.storage_offset(), storage_bytes);
+  const int64_t itemsize = tensor.element_size();
+  array.check_storage(reinterpret_cast<uintptr_t>(array.data) - tensor.storage_offset() * itemsize,
+                      storage_bytes, itemsize);
   return array;
 }
 inline Array array_of(OptionalTensor& tensor) { return tensor ? array_of(*tensor) : Array{}; }

@@ -1,18 +1,16 @@
 """What the module classes share: their options and parameters, pickling, and fx."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch import nn
 from torch.fx import Proxy
 from torch.fx.node import map_aggregate
 
 from .._ops import schema
-from .._ops.options import OPTIONS, check_combination, check_option
-from .._torch import read_attributes
+from .._ops.options import OPTIONS, WITH_WEIGHTS, check_combination, check_option
 
 Device = torch.device | str | int | None
 
@@ -71,7 +69,7 @@ class FusedModule(nn.Module):
     def _adopt(self) -> None:
         """Derives what is private. An option with weights goes by them: a subclass may reuse its name."""
         suffix = schema.suffixes(self._namesake_flags(), 0)[0]
-        optional = [weight for weight in schema.CELLS[self._cell()].weights if weight.option & _WITH_WEIGHTS]
+        optional = [weight for weight in schema.CELLS[self._cell()].weights if weight.option & WITH_WEIGHTS]
         self._added_flags = sum({weight.option for weight in optional if hasattr(self, weight.stem + suffix)})
         self._digest()
 
@@ -102,12 +100,6 @@ class FusedModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name not in self._derived})
         self._adopt()
-
-    def _read_weights(self) -> Sequence[Tensor]:
-        """The weights as attribute access gives them now, in the ops' order."""
-        if is_dynamo_compiling():
-            return [getattr(self, name) for name in self._weight_names]
-        return read_attributes(self, self._weight_names)
 
     def _option(self, name: str) -> Any:
         return (
@@ -155,7 +147,6 @@ class FusedModule(nn.Module):
         return super().__call__(*args, **kwargs)
 
 
-_WITH_WEIGHTS = sum(option.flag for option in OPTIONS.values() if option.adds_weights)
 _NAMESAKES = (nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell)
 
 

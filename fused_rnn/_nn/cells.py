@@ -11,14 +11,17 @@ from torch.jit import is_scripting
 from .._export.torchscript import namesake_forward
 from .._ops import schema
 from .._ops.call import Call
-from .._ops.frontend import join_state, split_state
+from .._ops.frontend import split_state
 from .._ops.options import gru_cell
 from .._ops.router import run
 from .._ops.schema import CELL_NUMBERS
+from .._torch import read_weights
 from .base import Device, FusedModule
 
 
 class FusedCell(FusedModule, nn.RNNCellBase):
+    _read_weights = read_weights
+
     def _namesake_flags(self) -> int:
         # A cell always has the attributes bias_ih and bias_hh, and each may be None on any call.
         return schema.SINGLE_STEP | schema.BIAS
@@ -33,10 +36,11 @@ class FusedCell(FusedModule, nn.RNNCellBase):
 
     def _step(self, input: Tensor, hx: Any) -> Any:
         """Returns the next state."""
-        cell, weights, flags = self._cell(), self._read_weights(), self._flags
+        cell, weights, flags = self._cell(), read_weights(self), self._flags
         if weights[2] is None or weights[3] is None:
             weights, flags = self._without_none(weights)
-        return join_state(run(Call(input, weights, cell, flags, () if hx is None else split_state(hx, cell))))
+        state = run(Call(input, weights, cell, flags, () if hx is None else split_state(hx, cell)))
+        return state[0] if len(state) == 1 else tuple(state)
 
 
 class LSTMCell(FusedCell, nn.LSTMCell):

@@ -1,6 +1,5 @@
 """What LSTM, GRU and RNN share: `forward`, and obeying whatever has been assigned or overridden."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from .._ops.frontend import Lengths, State, join_state, run_layers, split_state
 from .._ops.noise import Noise
 from .._ops.router import run
 from .._ops.schema import BATCH_FIRST, RETURN_STATES
-from .._torch import FlatWeights, jit_tracing_paused
+from .._torch import FlatWeights
 from .base import FusedModule
 
 _STOCK_PERMUTATIONS = (nn.RNNBase.permute_hidden, nn.LSTM.permute_hidden)
@@ -109,15 +108,6 @@ class FusedLayer(FusedModule, FlatWeights):
             output = PackedSequence(output.data, batch_sizes, order, inverse)
         return output, self.permute_hidden(state, inverse), *histories
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 5 and torch.jit.is_tracing() and type(self).forward is FusedLayer.forward:
-            # The legacy ONNX exporter passes a bare layer all its arguments by position.
-            input, hx, lengths, reset, as_tensor = args
-            with jit_tracing_paused():
-                return_states = bool(as_tensor)
-            return super().__call__(input, hx, lengths=lengths, reset=reset, return_states=return_states)
-        return super().__call__(*args, **kwargs)
-
     def _namesake_flags(self) -> int:
         return (
             (schema.BIAS if self.bias else 0)
@@ -143,16 +133,6 @@ class FusedLayer(FusedModule, FlatWeights):
         self._has_zoneout = self.zoneout != 0
         self._has_rates = any([self.dropout, self.recurrent_dropout, self.zoneout])
         self._has_options = bool(self._lacking_in_torch())
-
-    def _read_weights(self) -> Sequence[Tensor]:
-        edited = self._edited_weights()
-        if edited is None:
-            return super()._read_weights()
-        if len(edited) != len(self._weight_names):
-            raise RuntimeError(
-                f"the list of flat weights has {len(edited)} entries, for {self._weight_names}"
-            )
-        return edited
 
     def flatten_parameters(self) -> None:
         """Does nothing where our kernels run: they read the weights where they lie."""

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from .. import _torch, reference
 from .._torch import may_autocast
 from . import axes, kernels
-from .call import Call, in_slots
+from .call import FIRST_WEIGHT, Call, in_slots
 from .checks import autocast_dtype, check_call, check_storage, holds_values
 from .dtypes import autocast
 from .saved import Parts, put_together, take_apart
@@ -25,16 +25,15 @@ def run_kernels(call: Call) -> Sequence[Tensor]:
     if dtype is not None:
         call = call._replace(input=autocast([given], dtype)[0])
     if not (is_grad_enabled() and needs_gradient(call)):
-        return kernels.forward(call, dtype)
-    operands = call.operands()
+        return kernels.forward(call, dtype, 0)
+    input, state, weights = call.input, call.state, call.weights
     if not is_compiling():
         # torch.nn keeps the input and the state only for the weights' gradients.
-        is_kept = call.weights[0].requires_grad and call.weights[1].requires_grad
-        if call.input is given:
-            operands[0] = _safe_to_save(given, is_kept, axes.is_batch_first(call))
-        for slot, part in enumerate(call.state, 1):
-            operands[slot] = None if part is None else _safe_to_save(part, is_kept, False)
-    return FusedStack.apply(call, dtype, *operands)
+        is_kept = weights[0].requires_grad and weights[1].requires_grad
+        if input is given:
+            input = _safe_to_save(input, is_kept, axes.is_batch_first(call))
+        state = tuple([part if part is None else _safe_to_save(part, is_kept, False) for part in state])
+    return FusedStack.apply(call, dtype, input, *in_slots(state), *weights)
 
 
 def needs_gradient(call: Call) -> bool:
@@ -47,7 +46,7 @@ def _safe_to_save(tensor: Tensor, is_kept: bool, batch_first: bool) -> Tensor:
         is_torch_s = tensor.untyped_storage().resizable()  # else NumPy's, or shared, and edits leave no trace
     except NotImplementedError:  # it has outlived its torch.func transform
         is_torch_s = False
-    is_dense = axes.to_time_major(tensor, False, batch_first).is_contiguous()
+    is_dense = (axes.to_time_major(tensor, False, True) if batch_first else tensor).is_contiguous()
     return (
         tensor
         if is_kept and is_torch_s and is_dense and not tensor.is_inference()
@@ -62,21 +61,19 @@ class FusedStack(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, given: Call, dtype: torch.dtype | None, *operands: Any) -> tuple[Tensor, ...]:
-        # Integers are kept from the caller's edits and from saved-tensor hooks, which are written for floats.
-        batch_sizes, lengths, reset = given.batch_sizes, given.lengths, given.reset
+    def forward(ctx: Any, call: Call, dtype: torch.dtype | None, *operands: Any) -> tuple[Tensor, ...]:
+        """`operands` are the call's, or copies of them."""
+        results = kernels.forward(call, dtype, SAVE)
+        _, _, cell, flags, _, batch_sizes, lengths, reset, *noise = call
         if batch_sizes is not None or lengths is not None or reset is not None:
+            # Integers are kept from the caller's edits, and from saved-tensor hooks, which expect floats.
             batch_sizes, lengths, reset = (
-                None if t is None else check_storage(t).clone() for t in (batch_sizes, lengths, reset)
+                t if t is None else t.clone() for t in (batch_sizes, lengths, reset)
             )
-        rest = batch_sizes, lengths, reset, given.dropout_mask, given.zoneout_seeds, given.zoneout
-        ctx.call = Call(None, (), given.cell, given.flags | SAVE, (), *rest)  # type: ignore[arg-type]
-        call = ctx.call.with_operands(operands)
-        results = kernels.forward(call, dtype)
-        ctx.dtype, ctx.returns_saved, ctx.exact = dtype, given.flags & SAVE, None
-        saved = [results[-1] if ctx.returns_saved else results.pop()]
+        saved, exact = [results[-1] if flags & SAVE else results.pop()], None
         if _torch.hooks_may_alter_saved_tensors() and holds_values(saved[0]):
-            saved, ctx.exact = take_apart(call, saved[0])
+            saved, exact = take_apart(call, saved[0])
+        ctx.settings = cell, flags, dtype, exact, (batch_sizes, lengths, reset, *noise)
         ctx.save_for_backward(*operands, *saved)
         ctx.set_materialize_grads(False)
         return tuple(results)
@@ -84,21 +81,26 @@ class FusedStack(torch.autograd.Function):
     @staticmethod
     @_torch.compiled_only_inline
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        _, _, *needs = ctx.needs_input_grad
-        tensors = ctx.saved_tensors
-        call, saved = ctx.call.with_operands(tensors[: len(needs)]), tensors[len(needs) :]
-        if ctx.returns_saved:
+        cell, flags, dtype, exact, sequence = ctx.settings
+        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        state, weights, saved = (
+            tensors[1:FIRST_WEIGHT],
+            tensors[FIRST_WEIGHT : len(needs)],
+            tensors[len(needs) :],
+        )
+        call = Call(tensors[0], weights, cell, flags | SAVE, state, *sequence)
+        if flags & SAVE:
             incoming = incoming[:-1]
         unfused = _must_be_differentiable(incoming)
-        if not is_compiling() and (unfused or _is_worth_asking(call)) and holds_values(call.input):
+        if (unfused or _is_worth_asking(call)) and holds_values(call.input):
             needs = _asked_for(ctx, needs, call.operands())
             if not any(needs):
                 return (None,) * (2 + len(needs))
         if unfused:
-            gradients = iter(_reference_gradients(call, ctx.dtype, incoming, needs))
+            gradients = iter(_reference_gradients(call, dtype, incoming, needs))
         else:
-            whole = saved[0] if ctx.exact is None else put_together(call, Parts(list(saved), ctx.exact))
-            gradients = iter(kernels.backward(call, ctx.dtype, whole, _in_op_slots(call, incoming), needs))
+            whole = saved[0] if exact is None else put_together(call, Parts(list(saved), exact))
+            gradients = iter(kernels.backward(call, dtype, whole, _in_op_slots(call, incoming), needs))
         return None, None, *[next(gradients) if need else None for need in needs]
 
 

@@ -69,4 +69,4 @@ def with_lengths_and_reset(call: Call, lengths: Tensor | None, reset: Tensor | N
         reset = None if reset is None else reset.unsqueeze(-1)
     elif reset is not None and reset.dim() == 2 and is_batch_first(call):
         reset = reset.t().contiguous()
-    return call._replace(lengths=lengths, reset=reset)
+    return Call(call.input, call.weights, call.cell, call.flags, call.state, None, lengths, reset)

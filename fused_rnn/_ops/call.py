@@ -8,11 +8,12 @@ from torch import Tensor
 from .schema import BIDIRECTIONAL, CELLS, MOST_STATES, SINGLE_STEP, Sizes, weights_of
 
 _NO_STATES = (None,) * MOST_STATES
+FIRST_WEIGHT = 1 + MOST_STATES  # among a call's operands
 
 
-def in_slots(parts: Sequence[Any]) -> tuple[Any, ...]:
+def in_slots(parts: tuple[Any, ...]) -> tuple[Any, ...]:
     """The ops have a slot for each state that any cell can have."""
-    return (*parts, *_NO_STATES)[:MOST_STATES]
+    return (parts + _NO_STATES)[:MOST_STATES]
 
 
 class Call(NamedTuple):
@@ -39,9 +40,9 @@ class Call(NamedTuple):
         return [self.input, *in_slots(self.state), *self.weights]
 
     def with_operands(self, operands: Sequence[Any]) -> "Call":
-        state, weights = tuple(operands[1 : 1 + MOST_STATES]), operands[1 + MOST_STATES :]
-        _, _, cell, flags, _, *rest = self
-        return Call(operands[0], weights, cell, flags, state, *rest)  # type: ignore[arg-type]
+        return self._replace(
+            input=operands[0], state=tuple(operands[1:FIRST_WEIGHT]), weights=operands[FIRST_WEIGHT:]
+        )
 
     def map_state(self, function: Callable[[Tensor], Tensor]) -> "Call":
         return self._replace(state=tuple(None if part is None else function(part) for part in self.state))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .. import _torch
-from .._native import DTYPES
+from .._native import _C, DTYPES
 from . import axes, schema
 from .call import Call
 from .options import check_combination
@@ -21,34 +21,19 @@ from .schema import CELLS, SINGLE_STEP
 
 def holds_values(tensor: Tensor) -> bool:
     """An ordinary tensor in an eager call, not one that stands in for it in a trace or a transform."""
-    if is_compiling() or torch.jit.is_tracing() or _torch.is_transformed():
-        return False
-    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
+    return _torch.is_eager() and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
 
 
 def autocast_dtype(input: Tensor) -> torch.dtype | None:
     """The dtype that autocast asks for on the input's device, if it is on there."""
     device = "cpu" if input.is_cpu else input.device.type
-    if (input.is_cpu or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return None
+    is_on = (device == "cpu" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
 
 
 def check_storage(tensor: Tensor, name: str = "a tensor") -> Tensor:
     """torch's own ops crash on a view into freed memory, so this comes before they read a user's tensor."""
-    if is_compiling() or torch.jit.is_tracing():
-        return tensor
-    try:
-        available = len(tensor.untyped_storage())
-    except (RuntimeError, TypeError):  # sparse, wrapped by a transform, or of a symbolic size
-        return tensor
-    extent = tensor.numel()
-    if extent and not tensor.is_contiguous():
-        extent = 1 + sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if not is_wrapper and extent and (tensor.storage_offset() + extent) * tensor.itemsize > available:
+    if not is_compiling() and _C.overruns_storage(tensor):
         raise RuntimeError(f"{name} does not lie inside its storage, which has been freed or shrunk")
     return tensor
 

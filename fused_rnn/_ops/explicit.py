@@ -42,17 +42,16 @@ def rnn(nonlinearity: str) -> int:
 def run(
     engine: Engine, cell: int, input: Input, weights: Weights, hx: State | None, options: Options
 ) -> tuple[Any, ...]:
-    for name in options:
-        if name not in Options.__annotations__:
-            raise TypeError(f"got an unexpected keyword argument '{name}'")
     flags, ordered = _read_structure(cell, weights)
     noise = None
-    if options:
-        flags |= sum(flag for name, flag in _SWITCHES.items() if options.get(name))
-        if any(options.get(name, 0) != 0 for name in _RATES):
-            noise = Noise(
-                options.get("training", False), *(check_option(name, options.get(name, 0)) for name in _RATES)
-            )
+    for name, value in options.items():
+        if name not in Options.__annotations__:
+            raise TypeError(f"got an unexpected keyword argument '{name}'")
+        if name in _SWITCHES and value:
+            flags |= _SWITCHES[name]
+        if name in _RATES and value != 0:
+            rates = [check_option(rate, options.get(rate, 0)) for rate in _RATES]
+            noise = Noise(options.get("training", False), *rates)
     return run_layers(
         engine, cell, flags, ordered, input, hx, options.get("lengths"), options.get("reset"), noise
     )

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _torch
 from . import axes
 from .call import Call, Engine
-from .checks import check_axes, check_call, check_length_range, check_storage, holds_values
+from .checks import check_call, check_length_range, check_storage, holds_values
 from .noise import Noise, run_noisy
 from .schema import BATCH_FIRST, CELLS, RETURN_STATES
 
@@ -59,7 +59,6 @@ def run_layers(
     else:
         call = Call(input, weights, cell, flags, state)
         if lengths is not None or reset is not None:
-            check_axes(call)
             call = axes.with_lengths_and_reset(call, _as_lengths(lengths, call), _as_reset(reset, input))
         results = engine(call) if noise is None else run_noisy(engine, call, noise)
 
@@ -90,22 +89,24 @@ def _has_rows(part: Any, order: Tensor) -> bool:
 def _as_lengths(given: Lengths | None, call: Call) -> Tensor | None:
     if given is None:
         return None
-    lengths = _as_tensor(given, "lengths")
+    lengths = given if isinstance(given, Tensor) else _to_tensor(given)
     if lengths.dtype != torch.int64:
         if (
             lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool
         ) and lengths.numel():
             raise ValueError(f"lengths must be integers, got {lengths.dtype}")
-        lengths = lengths.long()
-    if lengths.is_cpu and not call.input.is_cpu and holds_values(lengths):
-        check_length_range(lengths, axes.steps_and_batch(call)[0])  # free here; an assertion on the device
+        lengths = check_storage(lengths, "lengths").long()
+    if lengths.is_cpu and not call.input.is_cpu and call.input.dim() > 1 and holds_values(lengths):
+        check_length_range(
+            check_storage(lengths, "lengths"), axes.steps_and_batch(call)[0]
+        )  # free here; an assertion on the device
     return _on_device_of(call.input, lengths)
 
 
 def _as_reset(given: Tensor | None, input: Tensor) -> Tensor | None:
     if given is None:
         return None
-    reset = given = _as_tensor(given, "reset")
+    reset = given = check_storage(given, "reset") if isinstance(given, Tensor) else _to_tensor(given)
     if reset.dtype != torch.bool:
         reset = given != 0
         if holds_values(given):
@@ -117,9 +118,7 @@ def _as_reset(given: Tensor | None, input: Tensor) -> Tensor | None:
     return _on_device_of(input, reset)
 
 
-def _as_tensor(values: Any, name: str) -> Tensor:
-    if isinstance(values, Tensor):
-        return check_storage(values, name)
+def _to_tensor(values: Any) -> Tensor:
     # torch refuses negative strides, as in np.sort(lengths)[::-1].
     return torch.tensor(values.copy() if isinstance(values, np.ndarray) else values, device="cpu")
 

@@ -20,11 +20,12 @@ forward_op = torch.ops.fused_rnn.forward.default
 backward_op = torch.ops.fused_rnn.backward.default
 
 
-def forward(call: Call, dtype: torch.dtype | None) -> list[Tensor]:
-    if not is_watched(call.input) and (results := _C.forward(call, dtype is not None)):
+def forward(call: Call, dtype: torch.dtype | None, more_flags: int) -> list[Tensor]:
+    if not is_watched(call.input) and (results := _C.forward(call, dtype is not None, more_flags)):
         return results
     if dtype is not None:
-        return forward(call._replace(weights=autocast(call.weights, dtype)), None)
+        return forward(call._replace(weights=autocast(call.weights, dtype)), None, more_flags)
+    call = call._replace(flags=call.flags | more_flags) if more_flags else call
     arguments = list(call.op_arguments()[: None if call.zoneout else -1])
     while arguments[-1] is None:
         arguments.pop()  # each default costs the op time

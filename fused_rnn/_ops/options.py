@@ -28,6 +28,7 @@ OPTIONS = {
     "reset": Option(None, field="reset"),
     "return_states": Option(False, schema.RETURN_STATES),
 }
+WITH_WEIGHTS = sum(option.flag for option in OPTIONS.values() if option.adds_weights)
 
 
 def options_in(call: Call) -> list[str]:
@@ -53,10 +54,10 @@ def check_option(name: str, value: Any) -> Any:
 
 def check_combination(cell: int, flags: int) -> None:
     kind = schema.CELLS[cell]
-    for name, option in OPTIONS.items():
-        if option.adds_weights and flags & option.flag & ~kind.options:
-            other = "reset_after=False" if kind.name == "gru_reset_before" else f"the {kind.family}"
-            raise ValueError(f"{name} cannot be combined with {other}")
+    if refused := flags & WITH_WEIGHTS & ~kind.options:
+        name = next(name for name, option in OPTIONS.items() if option.flag & refused)
+        other = "reset_after=False" if kind.name == "gru_reset_before" else f"the {kind.family}"
+        raise ValueError(f"{name} cannot be combined with {other}")
 
 
 def gru_cell(reset_after: bool) -> int:

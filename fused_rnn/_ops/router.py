@@ -20,6 +20,8 @@ from .checks import check_call
 from .dtypes import reconcile_state, under_autocast, with_tf32
 from .kernels import forward_op
 
+has_plain_operands = _C.has_plain_operands
+
 
 def choose_route(call: Call) -> Engine:
     if is_transformed():
@@ -28,7 +30,7 @@ def choose_route(call: Call) -> Engine:
         return run_standard_operators
     if is_compiling():
         return run_standard_operators if is_onnx_export() else run_op
-    return run_kernels if _C.has_plain_operands(call) else run_op
+    return run_kernels if has_plain_operands(call) else run_op
 
 
 def run_op(call: Call) -> Sequence[Tensor]:
@@ -41,10 +43,11 @@ def run_op(call: Call) -> Sequence[Tensor]:
 @_torch.compiled_only_inline
 def run(call: Call) -> Sequence[Tensor]:
     """The engine of the modules and of `functional`."""
-    if not call.input.is_cpu:
+    input = call.input
+    if not input.is_cpu:
         call = with_tf32(call)
     for part in call.state:
-        if part.dtype is not call.input.dtype:
+        if part.dtype is not input.dtype:
             call = reconcile_state(call)
             break
     try:
@@ -62,7 +65,7 @@ def _after_refusal(call: Call, error: Exception) -> Sequence[Tensor]:
         return run(call.with_operands(dense)._replace(state=tuple(dense[1 : 1 + len(call.state)])))
     check_call(call)
     # A subclass such as DTensor knows only torch's own ops. A cell may have no inputs or no units.
-    lacks_our_op = isinstance(error, NotImplementedError | TypeError) and not _C.has_plain_operands(call)
+    lacks_our_op = isinstance(error, NotImplementedError | TypeError) and not has_plain_operands(call)
     if lacks_our_op or call.weights[0].numel() == 0:
         return run_reference(call)
     raise error

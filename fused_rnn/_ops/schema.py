@@ -55,7 +55,8 @@ def weight_shapes(cell: int, flags: int, layers: int, sizes: Sizes) -> dict[str,
 
 
 def weight_names(cell: int, flags: int, layers: int) -> list[str]:
-    return list(weight_shapes(cell, flags, layers, Sizes(0, 0, 0)))
+    weights = weights_of(cell, flags)
+    return [w.stem + suffix for layer in range(layers) for suffix in suffixes(flags, layer) for w in weights]
 
 
 def suffixes(flags: int, layer: int) -> list[str]:

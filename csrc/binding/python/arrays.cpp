@@ -14,7 +14,7 @@ namespace {
 
 // Looked up once, and never released.
 struct Torch {
-  py::handle tensor_type, parameter_type, is_neg, untyped_storage, storage_offset, new_empty,
+  py::handle tensor_type, parameter_type, is_neg, untyped_storage, storage_address, new_empty,
       new_empty_strided;
   const DLPackExchangeAPI* exchange;
 
@@ -25,7 +25,7 @@ struct Torch {
     parameter_type = keep(torch.attr("nn").attr("Parameter"));
     is_neg = keep(tensor_type.attr("is_neg"));
     untyped_storage = keep(tensor_type.attr("untyped_storage"));
-    storage_offset = keep(tensor_type.attr("storage_offset"));
+    storage_address = keep(torch.attr("UntypedStorage").attr("data_ptr"));
     new_empty = keep(tensor_type.attr("new_empty"));
     new_empty_strided = keep(tensor_type.attr("new_empty_strided"));
     exchange = py::capsule(tensor_type.attr("__dlpack_c_exchange_api__")).get_pointer<DLPackExchangeAPI>();
@@ -46,37 +46,63 @@ Element element_of(DLDataType type) {
   return type.bits == 32 ? Element::float32 : type.bits == 64 ? Element::float64 : Element::float16;
 }
 
-// False for a tensor without memory of its own on the CPU.
+// False for a tensor without memory of its own.
 bool describe(py::handle tensor, DLTensor& view) {
   if (torch_objects().exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
     PyErr_Clear();
     return false;
   }
-  view.data = view.data ? static_cast<char*>(view.data) + view.byte_offset : nullptr;
-  return view.device.device_type == kDLCPU && view.data;
+  view.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(view.data) + view.byte_offset);
+  return true;
 }
 
-// A tensor of bytes whose memory is recycled when it dies.
-py::object recycled_bytes(int64_t bytes) {
+// Absent for a tensor without a storage. A view that another thread has moved since lies outside `storage`.
+Array describe(py::handle tensor, py::object& storage) {
+  const Torch& torch = torch_objects();
+  storage = py::reinterpret_steal<py::object>(PyObject_CallOneArg(torch.untyped_storage.ptr(), tensor.ptr()));
+  const auto address = py::reinterpret_steal<py::object>(
+      storage ? PyObject_CallOneArg(torch.storage_address.ptr(), storage.ptr()) : nullptr);
+  DLTensor view;
+  if (!address) PyErr_Clear();
+  if (!address || !describe(tensor, view) || view.ndim > kMostAxes) return {};
+  Array array{.present = true,
+              .element = element_of(view.dtype),
+              .device = view.device.device_type == kDLCPU ? kHost : kOtherDevice,
+              .data = view.data};
+  array.set_axes(view.ndim, view.shape, view.strides);
+  array.check_storage(PyLong_AsSize_t(address.ptr()), py::len(storage), view.dtype.bits / 8);
+  return array;
+}
+
+// A dense tensor that owns `pages`, and hands them to `Release` when it dies.
+template <void (*Release)(cpu::Pages)>
+py::object tensor_over(cpu::Pages pages, const Array& like) {
   struct Owner {
     cpu::Pages pages;
-    int64_t size, stride = 1;
+    Array array;
     DLManagedTensorVersioned managed;
   };
-  Owner* owner = new Owner{cpu::recycled_pages(bytes), bytes};
-  owner->managed = {
-      .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
-      .manager_ctx = owner,
-      .deleter =
-          [](DLManagedTensorVersioned* managed) {
-            const std::unique_ptr<Owner> dead(static_cast<Owner*>(managed->manager_ctx));
-            cpu::recycle(std::move(dead->pages));
-          },
-      .dl_tensor = {owner->pages.data.get(), {kDLCPU, 0}, 1, {kDLUInt, 8, 1}, &owner->size, &owner->stride}};
+  Owner* owner = new Owner{std::move(pages), like};
+  const DLDataType type{like.is_real() ? kDLFloat : kDLUInt, uint8_t(8 * like.element_bytes()), 1};
+  owner->managed = {.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
+                    .manager_ctx = owner,
+                    .deleter =
+                        [](DLManagedTensorVersioned* managed) {
+                          const std::unique_ptr<Owner> dead(static_cast<Owner*>(managed->manager_ctx));
+                          Release(std::move(dead->pages));
+                        },
+                    .dl_tensor = {owner->pages.data.get(),
+                                  {kDLCPU, 0},
+                                  like.dim(),
+                                  type,
+                                  owner->array.shape.sizes,
+                                  owner->array.strides}};
   void* tensor = nullptr;
   torch_objects().exchange->managed_tensor_to_py_object_no_sync(&owner->managed, &tensor);
   return checked(static_cast<PyObject*>(tensor));
 }
+
+void discard(cpu::Pages) {}
 
 // new_empty is quickest on a tensor of the right dtype. Each is made on first use, where no mode is at work.
 py::handle sample_of(Element element) {
@@ -114,23 +140,23 @@ bool is_plain(PyObject* object) {
 }
 
 Array read_tensor(py::handle object, py::object& storage) {
-  const Torch& torch = torch_objects();
-  const auto call = [&](py::handle method) {
-    return checked(PyObject_CallOneArg(method.ptr(), object.ptr()));
-  };
-  // The memory of z.conj().imag holds the values' negatives. From here on, no other thread runs.
-  DLTensor view;
-  if (!is_plain(object.ptr()) || call(torch.is_neg).ptr() == Py_True || !describe(object, view) ||
-      view.ndim > kMostAxes)
+  // The memory of z.conj().imag holds the values' negatives.
+  if (!is_plain(object.ptr()) ||
+      checked(PyObject_CallOneArg(torch_objects().is_neg.ptr(), object.ptr())).ptr() == Py_True)
     return {};
-  Array array{.present = true, .element = element_of(view.dtype), .data = view.data};
-  array.set_axes(view.ndim, view.shape, view.strides);
-  const int64_t offset = PyLong_AsLongLong(call(torch.storage_offset).ptr());
-  storage = call(torch.untyped_storage);
-  array.check_storage(offset, py::len(storage));
-  // Making the storage's Python object may have run a collection, and so other threads.
-  array.present = array.in_storage && describe(object, view) && view.data == array.data;
+  Array array = describe(object, storage);
+  array.present &= array.in_storage && array.device == kHost;
   return array;
+}
+
+bool overruns_storage(py::handle tensor) {
+  static PyObject* const dispatch = PyUnicode_InternFromString("__torch_dispatch__");
+  const auto handler_of = [](py::handle type) {
+    return _PyType_Lookup(reinterpret_cast<PyTypeObject*>(type.ptr()), dispatch);
+  };
+  py::object storage;
+  return handler_of(py::type::handle_of(tensor)) == handler_of(torch_objects().tensor_type) &&
+         !describe(tensor, storage).in_storage;
 }
 
 bool TensorReader::read_weights(py::handle sequence, std::vector<Array>& weights) {
@@ -146,11 +172,19 @@ bool TensorReader::read_weights(py::handle sequence, std::vector<Array>& weights
 void* new_tensor(const Array& like, py::object& tensor) {
   // Only `saved` is bytes. What users get to see comes from torch's allocator.
   const bool recycled = like.element == Element::byte && like.bytes() >= 4 << 20;
-  tensor = recycled ? recycled_bytes(like.bytes()) : new_empty(like);
+  tensor = recycled ? tensor_over<cpu::recycle>(cpu::recycled_pages(like.bytes()), like) : new_empty(like);
   DLTensor view;
-  if (!describe(tensor, view)) fail("new_empty gave no plain CPU tensor");
+  if (!describe(tensor, view) || !view.data) fail("new_empty gave no plain CPU tensor");
   if (!recycled) cpu::prefer_huge_pages(view.data, like.bytes());
   return view.data;
+}
+
+void* new_fixed_tensor(const Array& like, py::object& tensor) {
+  cpu::Pages pages{std::unique_ptr<char, cpu::Pages::Free>(static_cast<char*>(std::malloc(like.bytes())))};
+  void* data = pages.data.get();
+  if (!data) throw std::bad_alloc();
+  tensor = tensor_over<discard>(std::move(pages), like);
+  return data;
 }
 
 void* new_ndarray(const Array& like, py::object& ndarray) {

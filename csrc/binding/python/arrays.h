@@ -32,8 +32,13 @@ class TensorReader {
   std::vector<py::object> storages_;
 };
 
-// An uninitialised CPU tensor or ndarray, laid out as `like` is. Both return its data.
+// Whether a tensor, on any device, is a view into memory that has been freed or shrunk.
+bool overruns_storage(py::handle tensor);
+
+// Each makes an uninitialised CPU tensor or ndarray laid out as `like` is, and returns its data.
 void* new_tensor(const Array& like, py::object& tensor);
+void* new_fixed_tensor(const Array& like,
+                       py::object& tensor);  // float32 or float64: quicker, but it cannot grow
 void* new_ndarray(const Array& like, py::object& ndarray);
 
 // Absent for anything but an aligned float32 or float64 ndarray of at most three axes.

@@ -76,11 +76,12 @@ class DirectCall {
   alignas(64) char scratch_[8 << 10];
 };
 
-// (call, rounds_weights): the op's results, or None where it must be the op. With rounds_weights, float32
-// weights beside a bfloat16 input are read as if they had been cast.
+// (call, rounds_weights, more flags): the op's results, or None where it must be the op. With rounds_weights,
+// float32 weights beside a bfloat16 input are read as if they had been cast.
 py::object forward(Objects given) {
   DirectCall call;
   if (!call.read(PythonCall::of(given[0]), given[1] == Py_True)) return py::none();
+  call.arguments.flags |= py::handle(given[2]).cast<int64_t>();
   const Stack stack(call.arguments);
   const Buffers buffers = stack.allocate(call.allocator());
   const int threads = pool_size();
@@ -125,11 +126,14 @@ py::object has_plain_operands(Objects given) {
   return py::bool_(is_plain(call.input) && all_plain(call.weights) && all_plain(call.state));
 }
 
+py::object overruns(Objects given) { return py::bool_(overruns_storage(given[0])); }
+
 }  // namespace
 
 void add_direct_calls(py::module_& module) {
-  add_fast_call<forward, 2>(module, "forward");
+  add_fast_call<forward, 3>(module, "forward");
   add_fast_call<backward, 5>(module, "backward");
+  add_fast_call<overruns, 1>(module, "overruns_storage");
   add_fast_call<has_plain_operands, 1>(module, "has_plain_operands");
 }
 

@@ -85,7 +85,7 @@ py::object Stream::step(py::handle given) {
   shape.sizes[dim - 1] = spec_.output_size;
   const Array like = Array::dense(shape, input.element, kHost);
   py::object result, between_layers;
-  const auto allocate = is_tensor ? new_tensor : new_ndarray;
+  const auto allocate = is_tensor ? new_fixed_tensor : new_ndarray;
   const auto prepared = std::ranges::lower_bound(prepared_, steps, {}, &cpu::PreparedStack::most_steps);
   void* output = allocate(like, result);
   void* spare = prepared == prepared_.end() && layers_ > 1 ? allocate(like, between_layers) : nullptr;
