@@ -1,20 +1,17 @@
 """Builds the native code with torch.utils.cpp_extension, against torch's stable ABI."""
 
 import hashlib
-import os
 import platform
-import re
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 import pybind11
-import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
 from torch.utils.cpp_extension import BuildExtension, CppExtension
+
+from build_support import toolkit
 
 SOURCE = Path("csrc")
 CXX_FLAGS = [
@@ -33,15 +30,6 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"]
 # Only these files may hold the wider instructions; cpu/instruction_set.cpp chooses among them at run time.
 X86_FLAGS = {"avx2.cpp": AVX2, "avx512.cpp": AVX512, "avx512_bf16.cpp": [*AVX512, "-mavx512bf16"]}
-
-DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
-NAMED_ARCHITECTURES = {
-    "Turing": "7.5",
-    "Ampere": "8.0 8.6",
-    "Ada": "8.9",
-    "Hopper": "9.0",
-    "Blackwell": "10.0 12.0",
-}
 
 
 def extension(name: str, sources: list[Path], **options: Any) -> Extension:
@@ -67,90 +55,64 @@ def cpu_extension() -> Extension:
     return extension("fused_rnn._C", sources, extra_compile_args=list(CXX_FLAGS))
 
 
-def output_of(*command: str) -> str:
-    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
-
-
-def find_nvcc() -> str | None:
-    if os.environ.get("FUSED_RNN_CUDA") == "0":
-        return None
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    places = [f"{home}/bin/nvcc"] if home else []
-    nvcc = next(filter(None, map(shutil.which, [*places, "nvcc", "/usr/local/cuda/bin/nvcc"])), None)
-    if nvcc and "c++20" not in output_of(nvcc, "--help"):
-        print(f"fused_rnn: building without CUDA, because {nvcc} is older than CUDA 12", file=sys.stderr)
-        return None
-    return nvcc
-
-
-def gencode_flags(nvcc: str) -> list[str]:
-    """For TORCH_CUDA_ARCH_LIST, else the cards present, else the defaults."""
-    supported = re.findall(r"compute_(\d+)", output_of(nvcc, "--list-gpu-arch"))
-
-    def flags_for(architectures: str) -> list[str]:
-        flags = set()
-        for major, minor, suffix, ptx in re.findall(r"(\d+)\.(\d)([af]?)(\+PTX)?", architectures):
-            if major + minor in supported and int(major + minor) >= 75:
-                name = major + minor + suffix
-                flags |= {
-                    f"-gencode=arch=compute_{name},code={kind}_{name}"
-                    for kind in ["sm", "compute"][: 1 + bool(ptx)]
-                }
-        return sorted(flags)
-
-    asked = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    if asked and asked != "native":
-        if flags := flags_for(
-            re.sub(r"[A-Z][a-z]+", lambda name: NAMED_ARCHITECTURES.get(name[0], ""), asked)
-        ):
-            return flags
-        sys.exit(f"fused_rnn: TORCH_CUDA_ARCH_LIST={asked} has nothing from 7.5 on that {nvcc} can compile")
-    cards = [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())]
-    present = " ".join(f"{major}.{minor}" for major, minor in cards)
-    if not present and shutil.which("nvidia-smi"):  # the torch that pip builds with may not see them
-        present = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-    return flags_for(present) or flags_for(DEFAULT_ARCHITECTURES)
-
-
-def cuda_extensions() -> list[Extension]:
+def cuda_extension() -> Extension:
     """A second shared object with its own CUDA runtime, so it builds even under a torch without CUDA."""
-    nvcc = find_nvcc()
-    if not nvcc:
-        return []
-    # nvcc may be a wrapper or a link, so ask it where its toolkit and libraries are.
-    settings = output_of(nvcc, "--dryrun", "probe.cu")
-    here = re.findall(r"_HERE_=(.*)", settings)
-    cpp_extension.CUDA_HOME = str(Path(here[-1] if here else Path(nvcc).parent).parent)
-    libraries = [path for path in re.findall(r'-L([^"\s]+)', settings) if not path.endswith("stubs")]
+    binding = [path for path in SOURCE.glob("binding/*.cpp") if path.name not in ("cpu.cpp", "module.cpp")]
     # Under a torch without CUDA, ninja is not told which headers a .cu file reads.
     headers = [path for part in ("core", "cells", "cuda") for path in sorted((SOURCE / part).rglob("*.h"))]
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, headers))).hexdigest()[:16]
     nvcc_flags = ["-std=c++20", "-O3", "-UNDEBUG", "-Xcompiler=-fvisibility=hidden", f"-DHEADERS_{digest}"]
-    binding = [path for path in SOURCE.glob("binding/*.cpp") if path.name not in ("cpu.cpp", "module.cpp")]
     built = extension(
         "fused_rnn._C_cuda",
         [*SOURCE.glob("cuda/**/*.cpp"), *binding],
-        extra_compile_args={"cxx": list(CXX_FLAGS), "nvcc": nvcc_flags + gencode_flags(nvcc)},
+        extra_compile_args={"cxx": list(CXX_FLAGS), "nvcc": nvcc_flags},
         extra_link_args=["-Wl,--exclude-libs,ALL"],  # keeps this runtime and torch's apart
-        library_dirs=[*libraries, f"{cpp_extension.CUDA_HOME}/lib"],
     )
     built.libraries += ["cudart_static", "dl", "rt", "pthread"]
-    return [built]
+    return built
 
 
 class Build(BuildExtension):
-    """Adds each instruction set's flags to its own file."""
+    """Chooses nvcc only when it is time to compile: pip also runs this file before it has fetched one."""
+
+    def run(self) -> None:
+        cpu, cuda = self.extensions
+        choice = toolkit.choose()
+        if choice.nvcc:
+            print(f"fused_rnn: the CUDA kernels use {choice.nvcc.path}. {choice.remark}", file=sys.stderr)
+            cpp_extension.CUDA_HOME = str(choice.nvcc.path.parents[1])
+            cuda.extra_compile_args["nvcc"] += [*choice.nvcc.include_flags, *choice.gencode_flags]
+            cuda.library_dirs += choice.nvcc.library_dirs
+        elif toolkit.is_required():
+            sys.exit(f"fused_rnn: FUSED_RNN_CUDA=1, but the CUDA kernels cannot be built. {choice.remark}")
+        else:
+            print(f"fused_rnn: building without the CUDA kernels. {choice.remark}", file=sys.stderr)
+            self.extensions = [cpu]
+            # An earlier build's would go into the wheel.
+            Path(self.build_lib, self.get_ext_filename(cuda.name)).unlink(missing_ok=True)
+        super().run()
+        # pip hides what a successful build prints, so the package repeats it when it meets a GPU.
+        note = Path(self.get_ext_fullpath(cpu.name)).with_name("_why_no_cuda.txt")
+        note.write_text("" if choice.nvcc else choice.remark, encoding="utf-8")
 
     def build_extension(self, ext: Extension) -> None:
         if ext.name == "fused_rnn._C_cuda":
-            # Added only now, or torch would insist that nvcc match its own CUDA, which we do not link.
-            ext.sources = sorted({*ext.sources, *map(str, SOURCE.rglob("*.cu"))})
-            try:
-                return super().build_extension(ext)
-            except Exception as error:
-                raise RuntimeError(
-                    "the CUDA kernels did not build; FUSED_RNN_CUDA=0 leaves them out"
-                ) from error
+            self.build_cuda(ext)
+        else:
+            self.build_cpu(ext)
+
+    def build_cuda(self, ext: Extension) -> None:
+        # Added only now, or torch would insist that nvcc match its own CUDA, which we do not link.
+        ext.sources = sorted({*ext.sources, *map(str, SOURCE.rglob("*.cu"))})
+        # Leaves it to ninja what is out of date: setuptools would miss a change of nvcc or architecture.
+        self.force = True
+        try:
+            super().build_extension(ext)
+        except Exception as error:
+            raise RuntimeError("the CUDA kernels did not build; FUSED_RNN_CUDA=0 leaves them out") from error
+
+    def build_cpu(self, ext: Extension) -> None:
+        """Adds each instruction set's flags to its own file."""
         compile_together = self.compiler.compile
 
         def compile_by_flags(sources: list[str], extra_postargs: list[str], **options: Any) -> list[str]:
@@ -171,4 +133,4 @@ class Build(BuildExtension):
             self.compiler.compile = compile_together
 
 
-setup(ext_modules=[cpu_extension(), *cuda_extensions()], cmdclass={"build_ext": Build})
+setup(ext_modules=[cpu_extension(), cuda_extension()], cmdclass={"build_ext": Build})

@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-tar -c --exclude='*.so' setup.py pyproject.toml README.md LICENSE csrc fused_rnn bench tests | tar -x -C "$copy"
+tar -c --exclude='*.so' setup.py pyproject.toml README.md LICENSE build_support csrc fused_rnn bench tests | tar -x -C "$copy"
 cd "$copy"
 
 # A wrapper, because these flags must follow setup.py's own to override them.

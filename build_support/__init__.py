@@ -1,0 +1,1 @@
+"""Code that runs only at build time. It is not installed."""
