@@ -1,6 +1,8 @@
 """Each way to install, into a new environment. These download packages and compile, for minutes each."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,6 +10,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from nvidia_stubs import Stubs
+
+from build_support.nvidia import find_compilers, run
 
 ROOT = Path(__file__).parents[1]
 BUILD_TOOLS = ["numpy", "ninja", "pybind11", "setuptools>=77"]
@@ -80,5 +85,39 @@ def test_a_checkout_finds_the_installed_kernels(folder, sdist, wheel):
     assert environment.python("-c", program).startswith(str(checkout))
 
 
-def test_a_git_url_with_plain_pip_and_no_nvcc(folder):
+def test_a_git_url_with_plain_pip_and_no_cuda(folder):
     Environment(folder, "torch==2.13.0", f"git+{ROOT.as_uri()}").check()
+
+
+def without_nvcc():
+    """The start of a command for which, in a mount namespace of its own, this machine has no toolkit."""
+    private = ["unshare", "--map-root-user", "--mount"]
+    if not run(*private, "true")[0]:
+        pytest.skip("needs mount namespaces")
+    commands = {shutil.which("nvcc", path=folder) for folder in os.get_exec_path()} - {None}
+    files = commands | {str(nvcc.path) for nvcc in find_compilers()}
+    homes = {str(home.resolve()) for home in Path("/usr/local").glob("cuda*")}
+    mounts = [["mount", "--bind", "/dev/null", file] for file in files]
+    mounts += [["mount", "-t", "tmpfs", "none", home] for home in homes]
+    return [*private, "sh", "-ec", "\n".join([*map(shlex.join, mounts), 'exec "$@"']), "sh"]
+
+
+# A CUDA torch, as 2.14 is, brings a part of the toolkit into the build environment with it.
+@pytest.mark.parametrize("builder", ["torch==2.13.0", "torch==2.14.*"])
+def test_plain_pip_builds_the_cuda_kernels_with_no_nvcc_anywhere(folder, monkeypatch, builder):
+    environment = Environment(folder, "torch==2.13.0", "numpy")
+    subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
+    (folder / "constraints.txt").write_text(builder)
+    hidden = without_nvcc()
+    stubs = Stubs(folder, monkeypatch)
+    stubs.driver("13.0", "9.0")
+    stubs.set(PIP_CONSTRAINT=folder / "constraints.txt", PIP_BUILD_CONSTRAINT=folder / "constraints.txt")
+    pip = [folder / "venv/bin/pip", "install", "--verbose", "--no-deps", folder / "clone"]
+    done = subprocess.run([*hidden, *pip], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    (folder / "pip.log").write_text(done.stdout)
+    assert done.returncode == 0, done.stdout[-6000:]
+    assert re.search(r"the CUDA kernels use \S+/nvidia/cu13/bin/nvcc", done.stdout)
+    built_for = environment.python("-c", "import fused_rnn._C_cuda as kernels; print(kernels.build)")
+    assert built_for.strip() == "CUDA 13.0, sm_90"
+    assert "nvcc" not in environment.python("-m", "pip", "list")
+    environment.check()
