@@ -14,7 +14,7 @@ from nvidia_stubs import Stubs
 
 from build_support.nvidia import find_compilers, run
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BUILD_TOOLS = ["numpy", "ninja", "pybind11", "setuptools>=77"]
 
 pytestmark = pytest.mark.slow
