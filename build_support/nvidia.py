@@ -80,16 +80,18 @@ def find_compilers() -> list[Nvcc]:
         path = Path([folder, *re.findall(r"_HERE_=(.*)", settings)][-1]).resolve() / "nvcc"
         if path in found:
             continue
-        home = path.parents[1]
-        # pip puts torch's wheels, the CUDA runtime among them, in another folder than the compiler's.
-        siblings = [other for other in wheels if home in wheels and other != home and other.name == home.name]
+        home, version = path.parents[1], version_after("release ", run(path, "--version")[1]) or (0, 0)
+        # When torch has brought the runtime of this release, pip leaves it in torch's folder, and puts the
+        # latest one beside nvcc.
+        record = f"nvidia_cuda_runtime-{version[0]}.{version[1]}.*"
+        runtime = [other for other in wheels if home in wheels and any(other.parents[1].glob(record))][:1]
         libraries = [name for name in re.findall(r'-L([^"\s]+)', settings) if not name.endswith("stubs")]
         found[path] = Nvcc(
             path,
-            version=version_after("release ", run(path, "--version")[1]) or (0, 0),
+            version,
             architectures=tuple(map(int, re.findall(r"compute_(\d+)", run(path, "--list-gpu-arch")[1]))),
-            include_flags=tuple(f"-I{part}/include" for part in siblings),
-            library_dirs=(*libraries, *(f"{part}/lib" for part in [home, *siblings])),
+            include_flags=tuple(f"-I{other}/include" for other in runtime),
+            library_dirs=(*(f"{other}/lib" for other in runtime), *libraries, f"{home}/lib"),
             is_named=number < len(named),
         )
     return list(found.values())

@@ -60,14 +60,14 @@ case "$1" in
 esac"""
         return script(path, body)
 
-    def torchs_runtime(self, version):
-        """The CUDA runtime's wheel, which comes with a CUDA torch."""
-        record = self.sites[1] / f"nvidia_cuda_runtime-{version}.dist-info"
+    def runtime(self, version, is_torchs=True):
+        """The CUDA runtime's wheel, which comes with a CUDA torch and with nvcc's wheel."""
+        record = self.sites[is_torchs] / f"nvidia_cuda_runtime-{version}.dist-info"
         record.mkdir(parents=True)
         (record / "METADATA").write_text(f"Name: nvidia-cuda-runtime\nVersion: {version}\n")
-        home = self.sites[1] / f"nvidia/cu{version.split('.')[0]}"
-        home.mkdir(parents=True)
+        home = self.sites[is_torchs] / f"nvidia/cu{version.split('.')[0]}"
+        home.mkdir(parents=True, exist_ok=True)
         return home
 
-    def wheels(self):
-        return self.nvcc("13.0", self.sites[0] / "nvidia/cu13")
+    def wheels(self, release="13.0"):
+        return self.nvcc(release, self.sites[0] / "nvidia/cu13")

@@ -98,7 +98,7 @@ def test_from_an_sdist_with_fetched_wheels(project):
     with tarfile.open(project.root / "dist" / sdist) as archive:
         archive.extractall(project.folder, filter="data")
     project.root = project.folder / sdist.removesuffix(".tar.gz")
-    fetched, runtime = project.wheels(), project.torchs_runtime("13.0.96")
+    fetched, runtime = project.wheels(), project.runtime("13.0.96")
     files = project.wheel()
     assert project.command_for("runtime.cu").startswith(str(fetched))
     assert f"-I{runtime}/include" in project.command_for("runtime.cu")

@@ -117,6 +117,9 @@ def test_plain_pip_builds_the_cuda_kernels_with_no_nvcc_anywhere(folder, monkeyp
     (folder / "pip.log").write_text(done.stdout)
     assert done.returncode == 0, done.stdout[-6000:]
     assert re.search(r"the CUDA kernels use \S+/nvidia/cu13/bin/nvcc", done.stdout)
+    # The runtime must be linked from where its headers were read.
+    searched = [re.search(rf" -{flag}(\S+/nvidia/cu13)/", done.stdout)[1] for flag in "IL"]
+    assert searched[0] == searched[1]
     built_for = environment.python("-c", "import fused_rnn._C_cuda as kernels; print(kernels.build)")
     assert built_for.strip() == "CUDA 13.0, sm_90"
     assert "nvcc" not in environment.python("-m", "pip", "list")

@@ -102,17 +102,18 @@ def test_the_wheels_can_be_asked_for_without_a_card(stubs):
 
 def test_the_wheels_join_the_runtime_that_torch_brought(stubs):
     stubs.driver("13.0", "9.0")
-    runtime = stubs.torchs_runtime("13.2.75")
+    runtime = stubs.runtime("13.2.75")
     assert choose().missing_wheels == tuple(
         wheel.replace("13.0", "13.2").replace("13.1", "13.3") for wheel in WHEELS
     )
-    stubs.wheels()
+    stubs.wheels("13.2")
+    stubs.runtime("13.5.76", is_torchs=False)  # pip drops the pin that torch's runtime meets
     assert choose().nvcc.include_flags == (f"-I{runtime}/include",)
-    assert f"{runtime}/lib" in choose().nvcc.library_dirs
+    assert choose().nvcc.library_dirs[0] == f"{runtime}/lib"
 
 
 def test_a_toolkit_is_not_mixed_with_torchs_runtime(stubs):
-    runtime = stubs.torchs_runtime("13.2.75")
+    runtime = stubs.runtime("13.0.96")
     stubs.nvcc("13.0")
     assert str(runtime) not in str(choose())
 
