@@ -93,7 +93,9 @@ class Build(BuildExtension):
         super().run()
         # pip hides what a successful build prints, so the package repeats it when it meets a GPU.
         note = Path(self.get_ext_fullpath(cpu.name)).with_name("_why_no_cuda.txt")
-        note.write_text("" if choice.nvcc else choice.remark, encoding="utf-8")
+        note.unlink(missing_ok=True)
+        if not choice.nvcc:
+            note.write_text(choice.remark, encoding="utf-8")
 
     def build_extension(self, ext: Extension) -> None:
         if ext.name == "fused_rnn._C_cuda":

@@ -5,6 +5,7 @@ import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -14,15 +15,17 @@ from . import _native  # first: it defines the ops that the extension implements
 SCHEDULES = ("stepwise", "tiled", "block", "cluster", "grid")
 _NAME = f"{__package__}._C_cuda"
 _REBUILD = (
-    "Put the nvcc of CUDA 12 or later on the PATH, leave FUSED_RNN_CUDA unset, and reinstall with "
-    "`pip install --no-cache-dir --force-reinstall --no-deps` from source"
+    "Reinstall from source with `FUSED_RNN_CUDA=1 pip install --no-cache-dir --force-reinstall --no-deps .`, "
+    "which finds or fetches nvcc, or says why it cannot"
 )
 
 
 def _load() -> tuple[Any, str]:
     """The extension, or None and why."""
     if importlib.util.find_spec(_NAME) is None:
-        return None, f"this build has no CUDA kernels. {_REBUILD}"
+        note = Path(_native._C.__file__).with_name("_why_no_cuda.txt")  # setup.py's
+        cause = f"At install time: {note.read_text(encoding='utf-8')} " if note.exists() else ""
+        return None, f"this build has no CUDA kernels. {cause}{_REBUILD}"
     if torch.version.cuda is None:
         return None, "the CUDA kernels are built, but this torch has no CUDA"
     try:

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from nvidia_stubs import Stubs
 
+import fused_rnn
+
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
 import json, sys, types, torch
@@ -78,7 +80,7 @@ def test_building_again_follows_the_machine(project):
     assert "code=sm_86" in project.command_for("runtime.cu")
 
     project.driver("12.4", "9.0")
-    project.wheel()
+    assert "fused_rnn/_why_no_cuda" not in project.wheel()
     assert "code=sm_90" in project.command_for("runtime.cu")
 
     usable.unlink()
@@ -113,7 +115,14 @@ def test_without_isolation_the_wheels_are_named(project):
     done = project.run("build_editable")
     assert done.returncode == 0
     assert "building without the CUDA kernels" in done.stderr
-    assert "pip install 'nvidia-cuda-nvcc==" in (project.root / "fused_rnn/_why_no_cuda.txt").read_text()
+
+    real = Path(fused_rnn._C.__file__)
+    shutil.copy(real, project.root / "fused_rnn" / real.name)  # over what the stub wrote
+    # Without `site`, an editable install cannot lend the copy its CUDA kernels.
+    program = f"import sys; sys.path += {sys.path}; import fused_rnn._cuda_backend as b; print(b.status())"
+    status = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=project.root, text=True)
+    assert "No nvcc was found" in status
+    assert "pip install 'nvidia-cuda-nvcc==" in status
 
 
 def test_insisting_on_cuda_fails_before_anything_is_compiled(project):
