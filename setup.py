@@ -106,8 +106,6 @@ class Build(BuildExtension):
     def build_cuda(self, ext: Extension) -> None:
         # Added only now, or torch would insist that nvcc match its own CUDA, which we do not link.
         ext.sources = sorted({*ext.sources, *map(str, SOURCE.rglob("*.cu"))})
-        # Leaves it to ninja what is out of date: setuptools would miss a change of nvcc or architecture.
-        self.force = True
         try:
             super().build_extension(ext)
         except Exception as error:

@@ -30,7 +30,6 @@ results = [hook() if hook.__name__.startswith("get") else hook("dist") for hook 
 print("\\n" + json.dumps(results))
 """
 NINJA = shutil.which("ninja", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
-pytest.importorskip("pybind11")
 
 
 class Project(Stubs):
@@ -39,8 +38,7 @@ class Project(Stubs):
         self.hide_real_programs()
         self.set(TORCH_DONT_CHECK_COMPILER_ABI=1)
         monkeypatch.delenv("PYTHONPATH", raising=False)
-        if NINJA:
-            (folder / "bin/ninja").symlink_to(NINJA)
+        (folder / "bin/ninja").symlink_to(NINJA)
         self.root = folder / "project"
         for name in ["build_support", "csrc", "fused_rnn"]:
             shutil.copytree(ROOT / name, self.root / name, ignore=shutil.ignore_patterns("*.so", "_why_*"))
