@@ -204,7 +204,7 @@ def _check_sequence(call: Call) -> None:
 def _check_batch_sizes(batch_sizes: Tensor, tokens: int) -> None:
     if batch_sizes.dim() != 1 or batch_sizes.dtype != torch.int64:
         raise RuntimeError("batch_sizes must be a 1-D int64 tensor")
-    sizes = batch_sizes.tolist()
+    sizes = check_storage(batch_sizes, "batch_sizes").tolist()
     if sizes != sorted(sizes, reverse=True) or sizes[-1] < 1:
         raise RuntimeError("batch_sizes must be positive and must not increase")
     if sum(sizes) != tokens:

@@ -89,24 +89,21 @@ def _has_rows(part: Any, order: Tensor) -> bool:
 def _as_lengths(given: Lengths | None, call: Call) -> Tensor | None:
     if given is None:
         return None
-    lengths = given if isinstance(given, Tensor) else _to_tensor(given)
+    lengths = _to_tensor(given, "lengths")
     if lengths.dtype != torch.int64:
-        if (
-            lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool
-        ) and lengths.numel():
+        is_integer = not (lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool)
+        if not is_integer and lengths.numel():
             raise ValueError(f"lengths must be integers, got {lengths.dtype}")
-        lengths = check_storage(lengths, "lengths").long()
+        lengths = lengths.long()
     if lengths.is_cpu and not call.input.is_cpu and call.input.dim() > 1 and holds_values(lengths):
-        check_length_range(
-            check_storage(lengths, "lengths"), axes.steps_and_batch(call)[0]
-        )  # free here; an assertion on the device
+        check_length_range(lengths, axes.steps_and_batch(call)[0])  # free here; an assertion on the device
     return _on_device_of(call.input, lengths)
 
 
 def _as_reset(given: Tensor | None, input: Tensor) -> Tensor | None:
     if given is None:
         return None
-    reset = given = check_storage(given, "reset") if isinstance(given, Tensor) else _to_tensor(given)
+    reset = given = _to_tensor(given, "reset")
     if reset.dtype != torch.bool:
         reset = given != 0
         if holds_values(given):
@@ -118,7 +115,9 @@ def _as_reset(given: Tensor | None, input: Tensor) -> Tensor | None:
     return _on_device_of(input, reset)
 
 
-def _to_tensor(values: Any) -> Tensor:
+def _to_tensor(values: Any, name: str) -> Tensor:
+    if isinstance(values, Tensor):
+        return check_storage(values, name)
     # torch refuses negative strides, as in np.sort(lengths)[::-1].
     return torch.tensor(values.copy() if isinstance(values, np.ndarray) else values, device="cpu")
 
