@@ -69,7 +69,7 @@ def force_plan(
     block_rows: int | None = None,
     wavefront_threads: int | None = None,
 ) -> Iterator[None]:
-    """Overrides fields of csrc/cpu/plan.h's Plan, in every thread. For tests and tuning."""
+    """Overrides fields of csrc/cpu/plan/plan.h's Plan, in every thread. For tests and tuning."""
     given = {name: value for name, value in locals().items() if value is not None}
     before = dict(_overrides)
     try:

@@ -84,11 +84,8 @@ _top_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _:
 
 def is_watched(input: Any) -> bool:
     """A mode, a subclass or the profiler may want to see the ops that run."""
-    return (
-        has_torch_function_unary(input)
-        or _dispatch_modes() > 0
-        or getattr(profiler, "_is_profiler_enabled", True)
-    )
+    is_profiled = getattr(profiler, "_is_profiler_enabled", True)
+    return is_profiled or has_torch_function_unary(input) or _dispatch_modes() > 0
 
 
 def hooks_may_alter_saved_tensors() -> bool:
@@ -137,9 +134,10 @@ def compiled_only_inline(function: _Function) -> _Function:
 
     Otherwise each helper would be compiled on its own, and again for every layer's shapes.
     """
-    names = ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
-    set_strategy, strategy, skip = found = [_private(f"_C._dynamo.eval_frame.{name}") for name in names]
-    if None not in found:
+    set_strategy = _private("_C._dynamo.eval_frame.set_code_exec_strategy")
+    strategy = _private("_C._dynamo.eval_frame._FrameExecStrategy")
+    skip = _private("_C._dynamo.eval_frame._FrameAction.SKIP")
+    if None not in (set_strategy, strategy, skip):
         set_strategy(function.__code__, strategy(skip, skip))
     return function
 
@@ -177,8 +175,10 @@ class FlatWeights(nn.RNNBase):
         self.__dict__[self.LIST_OF_NAMES] = [name for group in names for name in group]
         self._init_flat_weights()
 
-    def _take_over_list(self) -> None:
+    def _take_over_list(self, names: list[list[str]]) -> None:
         """From torch.nn's own class, with any edit that holds there."""
+        if not self.__dict__.keys() >= {"_flat_weights", self.LIST_OF_NAMES}:
+            return self._list_weights(names)
         given, references = self._flat_weights, getattr(self, "_flat_weight_refs", [])
         self._init_flat_weights()
         if _C.are_same([reference and reference() for reference in references], self._listed_weights):

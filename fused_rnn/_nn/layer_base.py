@@ -117,12 +117,15 @@ class FusedLayer(FusedModule, FlatWeights):
 
     def _add_parameters(self, flags: int) -> None:
         super()._add_parameters(flags)
+        self._list_weights(self._names_by_direction(flags))
+
+    def _names_by_direction(self, flags: int) -> list[list[str]]:
         weights = schema.weights_of(self._cell(), flags)
         suffixes = [suffix for layer in range(self.num_layers) for suffix in schema.suffixes(flags, layer)]
-        self._list_weights([[weight.stem + suffix for weight in weights] for suffix in suffixes])
+        return [[weight.stem + suffix for weight in weights] for suffix in suffixes]
 
     def _adopt(self) -> None:
-        self._take_over_list()
+        self._take_over_list(self._names_by_direction(self._namesake_flags()))
         super()._adopt()
 
     def _digest(self) -> None:

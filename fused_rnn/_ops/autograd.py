@@ -47,11 +47,8 @@ def _safe_to_save(tensor: Tensor, is_kept: bool, batch_first: bool) -> Tensor:
     except NotImplementedError:  # it has outlived its torch.func transform
         is_torch_s = False
     is_dense = (axes.to_time_major(tensor, False, True) if batch_first else tensor).is_contiguous()
-    return (
-        tensor
-        if is_kept and is_torch_s and is_dense and not tensor.is_inference()
-        else check_storage(tensor).clone()
-    )
+    is_safe = is_kept and is_torch_s and is_dense and not tensor.is_inference()
+    return tensor if is_safe else check_storage(tensor).clone()
 
 
 class FusedStack(torch.autograd.Function):
@@ -83,12 +80,8 @@ class FusedStack(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         cell, flags, dtype, exact, sequence = ctx.settings
         tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        state, weights, saved = (
-            tensors[1:FIRST_WEIGHT],
-            tensors[FIRST_WEIGHT : len(needs)],
-            tensors[len(needs) :],
-        )
-        call = Call(tensors[0], weights, cell, flags | SAVE, state, *sequence)
+        weights, saved = tensors[FIRST_WEIGHT : len(needs)], tensors[len(needs) :]
+        call = Call(tensors[0], weights, cell, flags | SAVE, tensors[1:FIRST_WEIGHT], *sequence)
         if flags & SAVE:
             incoming = incoming[:-1]
         unfused = _must_be_differentiable(incoming)

@@ -63,7 +63,9 @@ def test_float32_c_with_a_bfloat16_cell():
     input = example("LSTMCell", dtype=torch.bfloat16)
     h, c = random_state(theirs, input)
     state = h, c.float().requires_grad_()
-    torch.testing.assert_close(outcome(ours, input, state), outcome(theirs, input, state), rtol=0.03, atol=0.03)
+    torch.testing.assert_close(
+        outcome(ours, input, state), outcome(theirs, input, state), rtol=0.03, atol=0.03
+    )
 
 
 @each_class

@@ -92,7 +92,10 @@ def test_an_option_with_weights_cannot_be_assigned(option):
 
 @pytest.mark.parametrize("option", ["dropout", "recurrent_dropout", "zoneout"])
 def test_a_rate_assigned_later_acts_without_autograd_too(option):
-    late, built = build(fused_rnn, "GRU", num_layers=2), build(fused_rnn, "GRU", num_layers=2, **{option: 0.5})
+    late, built = (
+        build(fused_rnn, "GRU", num_layers=2),
+        build(fused_rnn, "GRU", num_layers=2, **{option: 0.5}),
+    )
     input = example("GRU")
     plain = late(input)[0]
     setattr(late, option, 0.5)

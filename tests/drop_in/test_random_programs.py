@@ -48,7 +48,14 @@ FORMS = {
     "expanded": lambda t: t[:1].clone().expand_as(t),
     "zero tensor": lambda t: torch._efficientzerotensor(2, *t.shape, dtype=t.dtype)[1],
 }
-WEIGHT_FORMS = ["plain", "reversed axes", "every other element", "the end of its storage", "NumPy's", "shared"]
+WEIGHT_FORMS = [
+    "plain",
+    "reversed axes",
+    "every other element",
+    "the end of its storage",
+    "NumPy's",
+    "shared",
+]
 CONTEXTS = {
     "none": nullcontext,
     "offloaded": save_on_cpu,

@@ -121,7 +121,10 @@ def to_int8(tensor):
 HOOKS = {
     "offloaded": (save_on_cpu, 0),
     "copied": (partial(saved_tensors_hooks, torch.clone, torch.clone), 0),
-    "bfloat16": (partial(saved_tensors_hooks, lambda t: (t.bfloat16(), t.dtype), lambda p: p[0].to(p[1])), 0.02),
+    "bfloat16": (
+        partial(saved_tensors_hooks, lambda t: (t.bfloat16(), t.dtype), lambda p: p[0].to(p[1])),
+        0.02,
+    ),
     "float16": (partial(saved_tensors_hooks, lambda t: (t.half(), t.dtype), lambda p: p[0].to(p[1])), 0.003),
     "int8": (partial(saved_tensors_hooks, to_int8, lambda p: (p[2] * p[1]).to(p[0])), 0.05),
 }
@@ -181,7 +184,9 @@ def test_double_backward_on_uneven_packed_input_multiplies_no_padding(name):
         with OpLog() as log:
             (gradient,) = torch.autograd.grad(loss_of(module(packed)), packed.data, create_graph=True)
             gradients = weight_gradients(module, gradient.square().sum())
-        products = [arguments[-2:] for op in ("aten::mm", "aten::addmm") for arguments in log.arguments_of(op)]
+        products = [
+            arguments[-2:] for op in ("aten::mm", "aten::addmm") for arguments in log.arguments_of(op)
+        ]
         return gradients, sum(left.numel() * right.shape[1] for left, right in products)
 
     (ours, our_work), (theirs, their_work) = (run(module) for module in pair(name, bidirectional=True))
