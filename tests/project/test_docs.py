@@ -26,3 +26,14 @@ def test_the_code_blocks_run(page, tmp_path, monkeypatch):
         for block in blocks:
             lines_above = "\n" * text.count("\n", 0, block.start(1))  # so that errors point into the page
             exec(compile(lines_above + textwrap.dedent(block[1]), str(page), "exec"), names)
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
