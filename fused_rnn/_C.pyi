@@ -6,6 +6,7 @@ from torch import Tensor
 compiler: str
 has_openmp: bool
 cells: dict[int, dict[str, Any]]
+lane_ops: list[str]
 
 def __getattr__(constant: str) -> int: ...
 

@@ -1,6 +1,7 @@
 // Defines the ops, and implements them on the CPU.
 #include "binding/ops.h"
 #include "cpu/passes/passes.h"
+#include "cpu/program/run.h"
 #include "cpu/runtime/pages.h"
 
 namespace fused_rnn::binding {
@@ -19,6 +20,7 @@ class CpuBackend {
   void backward(const Layer& layer, const LayerGradients& gradients) {
     cpu::backward(layer, gradients, pool_size_);
   }
+  void run(const program::Program& program) { cpu::run_program(program, pool_size_); }
 
  private:
   const int pool_size_ = torch::stable::get_num_threads();
@@ -29,11 +31,13 @@ class CpuBackend {
 STABLE_TORCH_LIBRARY(fused_rnn, library) {
   library.def(kForwardSchema);
   library.def(kBackwardSchema);
+  library.def(kProgramSchema);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(fused_rnn, CPU, library) {
   library.impl("forward", TORCH_BOX(&forward<CpuBackend>));
   library.impl("backward", TORCH_BOX(&backward<CpuBackend>));
+  library.impl("run_program", TORCH_BOX(&run_program<CpuBackend>));
 }
 
 }  // namespace fused_rnn::binding

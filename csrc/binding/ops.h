@@ -1,18 +1,27 @@
-// The ops of schema.h for any device. A Backend has:
+// The ops of schema.h and program.h for any device. A Backend has:
 //
 //   static constexpr bool kIsCuda;              which format its records have
 //   explicit Backend(const Tensor& input);      lives for the call, and may select the device
 //   void forward(const Layer&);                 or of a span of all the layers
 //   void backward(const Layer&, const LayerGradients&);
+//   void run(const program::Program&);
 //   void prepare(const Tensor& fresh);          optional: sees each tensor that the op allocates
 #pragma once
 
+#include "binding/program.h"
 #include "binding/stack_backward.h"
 #include "binding/tensor.h"
 
 namespace fused_rnn::binding {
 
-// What both ops have in common: their validated arguments, the backend, and the tensors that they allocate.
+template <class Backend>
+Tensor allocate_for(Backend& backend, const Array& like) {
+  Tensor tensor = allocate(like);
+  if constexpr (requires { backend.prepare(tensor); }) backend.prepare(tensor);
+  return tensor;
+}
+
+// What both of the layers' ops have in common: their validated arguments, the backend, and new tensors.
 template <class Backend>
 class Call {
  public:
@@ -36,10 +45,7 @@ class Call {
 
   auto allocator() {
     return [this](const Array& like, bool is_result) {
-      std::vector<Tensor>& tensors = is_result ? results : temporaries_;
-      const Tensor& tensor = tensors.emplace_back(allocate(like));
-      if constexpr (requires { backend.prepare(tensor); }) backend.prepare(tensor);
-      return tensor.data_ptr();
+      return (is_result ? results : temporaries_).emplace_back(allocate_for(backend, like)).data_ptr();
     };
   }
 
@@ -102,6 +108,19 @@ std::vector<Tensor> backward(Tensor input, std::vector<Tensor> weights, int64_t 
     });
   }
   return std::move(call.results);
+}
+
+template <class Backend>
+std::vector<Tensor> run_program(Tensor words, std::vector<Tensor> operands, int64_t steps, int64_t batch,
+                                bool reverse) {
+  std::vector<Array> arrays;
+  for (Tensor& operand : operands) arrays.push_back(array_of(operand));
+  ProgramCall call(contiguous_array_of(words), arrays, steps, batch, reverse);
+  Backend backend(operands[0]);
+  std::vector<Tensor> results;
+  backend.run(call.with_results(
+      [&](const Array& like) { return results.emplace_back(allocate_for(backend, like)).data_ptr(); }));
+  return results;
 }
 
 }  // namespace fused_rnn::binding

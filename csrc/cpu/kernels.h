@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/problem.h"
+#include "core/program.h"
 #include "core/stage.h"
 
 namespace fused_rnn::cpu {
@@ -135,6 +136,15 @@ struct Zoneout {
   double rate;
 };
 
+// A program's stage of lanes, on some of its columns. All reals.
+constexpr int64_t kRegisterBytes = 2048;
+struct Lanes {
+  const program::Stage& stage;
+  const Block* buffers;  // their rows at this step
+  char* registers;       // kMostInstructions of them
+  int64_t rows, first_column, columns;
+};
+
 struct LaneKernels {
   // to (+)= from (* factor), converting types. An absent `from` is zeros; `factor` is real.
   void (*copy)(const Rows& to, const Rows& from, int64_t rows, int64_t units);
@@ -150,6 +160,8 @@ struct LaneKernels {
   void (*measure)(const Norm&), (*normalize)(const Norm&);
   void (*measure_backward)(const Norm&), (*normalize_backward)(const Norm&);
   void (*zoneout)(const Zoneout&), (*zoneout_backward)(const Zoneout&);
+  void (*interpret)(const Lanes&);
+  void (*sum_rows)(const Block& to, const Block& from, int64_t rows, int64_t units);
   // Reads a buffer once, to measure bandwidth.
   void (*scan)(const char* data, int64_t bytes);
 };

@@ -30,8 +30,8 @@ def forward(call: Call, dtype: torch.dtype | None, more_flags: int) -> list[Tens
     while arguments[-1] is None:
         arguments.pop()  # each default costs the op time
     if autocast_dtype(call.input) is None:
-        return _call_op(forward_op, *arguments)
-    return without_autocast(call.input.device.type, _call_op, forward_op, *arguments)
+        return call_op(forward_op, *arguments)
+    return without_autocast(call.input.device.type, call_op, forward_op, *arguments)
 
 
 def backward(
@@ -43,10 +43,10 @@ def backward(
         return gradients
     if dtype is not None:
         return backward(call._replace(weights=autocast(call.weights, dtype)), None, saved, incoming, needs)
-    return _call_op(backward_op, *call.op_arguments(), saved, *incoming, list(map(int, needs)))
+    return call_op(backward_op, *call.op_arguments(), saved, *incoming, list(map(int, needs)))
 
 
-def _call_op(op: Any, *arguments: Any) -> list[Tensor]:
+def call_op(op: Any, *arguments: Any) -> list[Tensor]:
     """The stable ABI loses an exception's type, and users catch this one to shrink their batch."""
     try:
         return call_below_autograd(op, *arguments)

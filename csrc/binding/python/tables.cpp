@@ -3,6 +3,7 @@
 
 #include "binding/python/entries.h"
 #include "binding/stack.h"
+#include "core/program.h"
 
 namespace fused_rnn::binding {
 namespace {
@@ -67,8 +68,13 @@ void add_tables(py::module_& module) {
                                                        {"BATCH_FIRST", kBatchFirst},
                                                        {"MOST_STATES", kMostStates},
                                                        {"CHECKPOINT_STEPS", kCheckpointSteps},
-                                                       {"SEAL_BYTES", sizeof kSeal}};
+                                                       {"SEAL_BYTES", sizeof kSeal},
+                                                       {"MOST_INSTRUCTIONS", program::kMostInstructions}};
   for (const auto& [name, value] : constants) module.attr(name) = value;
+
+#define FUSED_NAME(name, operands, value) #name,
+  module.attr("lane_ops") = std::vector<std::string>{FUSED_LANE_OPS(FUSED_NAME)};
+#undef FUSED_NAME
 
   py::enum_<DType> dtypes(module, "DType");
   for (int i = 0; i < int(Element::int64); ++i) dtypes.value(kElementNames[i], DType(i));

@@ -65,7 +65,7 @@ class Planner {
                     products(depth, columns, tokens, steps, threads, plan.pack_recurrent) +
                     tokens * (gates_ + 1) * ceil_div(units, kernels_.lanes) * kActivation + steps * kStep;
     const double meetings =
-        steps * (1 + spec_.projection + 2 * spec_.layer_norm + (traits_.link == Link::product));
+        steps * (1 + spec_.projection + 2 * spec_.layer_norm + (traits_.link == Link::product) + workload_.more_meetings);
     const double shared_lines =
         tokens * spec_.output_size * size_of(kernels_.operand) / 64 * (slices - 1) / slices;
     double waiting = slices > 1 ? meetings * kBarrier + shared_lines * kSharedLine : 0;

@@ -15,6 +15,7 @@ struct Workload {
   bool training = false;
   bool packed_once = false;     // the packed weights outlive the call, as in a Stream
   bool narrow_weights = false;  // bfloat16 weights, which packing would widen
+  int more_meetings = 0;        // of a team's threads at each step, besides those that the spec implies
 };
 
 struct Plan {

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/simd/copy.h"
+#include "cpu/simd/interpret.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_by_rows.h"
 #include "cpu/simd/norm.h"
@@ -43,6 +44,8 @@ constexpr LaneKernels kLaneKernels{
     .normalize_backward = NormKernels<Real>::normalize_backward,
     .zoneout = apply_zoneout<Real, false>,
     .zoneout_backward = apply_zoneout<Real, true>,
+    .interpret = interpret<Real>,
+    .sum_rows = sum_rows<Real>,
     .scan = scan,
 };
 

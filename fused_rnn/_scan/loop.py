@@ -1,0 +1,178 @@
+"""Runs a step function over time: on the kernels if its first step can stand for all, else in Python."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._export.standard import why_no_kernels
+from .._ops.checks import autocast_dtype, check_storage, holds_values
+from .._ops.router import recording_threads
+from .autograd import Kernel
+from .graph import Unfusable
+from .surroundings import Surroundings
+from .tape import Tape
+from .translate import Step, translate
+
+Tensors = Sequence[Tensor]
+
+
+class Loop(NamedTuple):
+    step: Callable[[Tensors, Tensors], Tensors]  # from one time of each input, and the state, to the next state
+    inputs: Tensors  # each (T, B, ...)
+    state: Tensors  # each (B, ...)
+    reverse: bool = False
+    live: Tensor | None = None  # (T, B). Where it is False the state is kept, and the outputs are zero
+    reset: Tensor | None = None  # (T, B)
+    outputs: int = 1  # how many parts of the state are returned for every step
+
+    def times(self) -> range:
+        return range(len(self.inputs[0]))[:: -1 if self.reverse else 1]
+
+    def cuts(self) -> Tensor | None:
+        """Where the state is zeroed on its way into a step. reset[t] lies between t-1 and t."""
+        if self.reset is None:
+            return None
+        cuts = self.reset if self.live is None else self.reset & self.live
+        return torch.cat([cuts[1:], torch.zeros_like(cuts[:1])]) if self.reverse else cuts
+
+
+class Fused(NamedTuple):
+    kernel: Kernel
+    constants: list[Tensor]
+    dtype: torch.dtype  # that it computes in
+
+
+def run_loop(loop: Loop) -> tuple[Tensors, Tensors]:
+    """Returns the outputs, each (T, B, ...), and the last state."""
+    cuts = loop.cuts()
+    if why_not_tried(loop):
+        return _in_python(loop, cuts, None)
+    first, fused = try_first_step(loop, cuts)
+    if isinstance(fused, str):
+        warnings.warn(f"fused_rnn runs this cell in a Python loop, since it {fused}", stacklevel=2)
+        return _in_python(loop, cuts, first)
+
+    steps, batch = loop.inputs[0].shape[:2]
+    marks = [None if marks is None else marks.unsqueeze(-1) for marks in (loop.live, cuts)]
+    flat = [*(_flat(input, 2) for input in loop.inputs), *(_flat(part, 1) for part in loop.state), *marks]
+    operands = [t if t is None or t.dtype is fused.dtype else t.to(fused.dtype) for t in flat]
+    results = fused.kernel([*operands, *fused.constants], (steps, batch, loop.reverse))
+    shaped = [
+        (result if like.dim() == 2 else result.view(*result.shape[:-1], *like.shape[1:])).to(like.dtype)
+        for result, like in zip(results, [*first[: loop.outputs], *first], strict=True)
+    ]
+    return shaped[: loop.outputs], shaped[loop.outputs :]
+
+
+def why_not_tried(loop: Loop) -> str:
+    """Where the loop itself is what is wanted, or all that there is."""
+    tensors = [*loop.inputs, *loop.state]
+    if not all(holds_values(tensor) and tensor.layout is torch.strided for tensor in tensors):
+        return "the call is being traced or transformed, or its tensors are not ordinary ones"
+    if any(tensor.numel() == 0 for tensor in tensors):
+        return "there is nothing to compute"
+    if _torch.is_recorded():
+        return "the call is being traced"
+    return why_no_kernels(tensors[0].device) and "there are no kernels for this device"
+
+
+def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | str]:
+    """Really runs it, so that a loop can go on from its results. With those, the kernel or why there is none."""
+    for tensor in (*loop.inputs, *loop.state):
+        check_storage(tensor)
+    t, device = loop.times()[0], loop.inputs[0].device
+    # Aliases, since the cell may also have captured the initial state, and two parts may be one tensor.
+    inputs, state = _entering(loop, cuts, t, [x[t] for x in loop.inputs], [part[...] for part in loop.state])
+    surroundings, generators = Surroundings(loop.step), _generator_states(device)
+    with Tape([*inputs, *state]) as tape, recording_threads.this_one():
+        first = loop.step(inputs, state)
+    results = tuple([tape.slot_of(part) for part in first])
+
+    if tape.objection:
+        return first, tape.objection
+    if not all(map(torch.equal, generators, _generator_states(device))):
+        names = [entry.name for entry in tape.entries if "rand" in entry.name or "dropout" in entry.name]
+        return first, f"draws random numbers at each step{f', with {names[0]}' if names else ''}"
+    if surroundings.have_changed():
+        return first, "has a side effect at each step: it changes an attribute, a variable or a container"
+    if any(id(tensor) not in surroundings.tensors for tensor in tape.foreign):
+        return first, "uses a tensor that comes from NumPy, TorchScript, an extension or an autograd.Function"
+    if not all(part.is_floating_point() and part.device == device for part in (*state, *first)):
+        return first, "has a state that is not floating-point, or lies on another device"
+
+    sizes = [tensor.dtype.itemsize for tensor in (*inputs, *state) if tensor.is_floating_point()]
+    step = Step(
+        tuple(tape.entries),
+        tape.arguments[: len(inputs)],
+        tape.arguments[len(inputs) :],
+        results,
+        loop.outputs,
+        loop.live is not None,
+        cuts is not None,
+        2 if autocast_dtype(inputs[0]) else min(sizes),
+    )
+    try:
+        compiled = _compile(step)
+    except TypeError:  # from hashing
+        return first, "passes a torch function something other than tensors and numbers"
+    if isinstance(compiled, str):
+        return first, compiled
+    kernel, constants, dtype = compiled
+    return first, Fused(kernel, [_prepared(tape.tensors[n], shape, dtype, device) for n, shape in constants], dtype)
+
+
+@lru_cache(maxsize=256)
+def _compile(step: Step) -> tuple[Kernel, list[tuple[int, tuple[int, ...]]], torch.dtype] | str:
+    try:
+        recurrence, constants = translate(step)
+    except Unfusable as error:
+        return str(error)
+    slots = [*step.inputs, *step.state, *step.results, *(slot for e in step.entries for slot in e.results)]
+    if any(slot.dtype.is_complex for slot in slots):
+        return "uses complex numbers"
+    is_double = any(slot.dtype == torch.float64 for slot in slots)
+    return Kernel(recurrence), constants, torch.float64 if is_double else torch.float32
+
+
+def _prepared(constant: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    constant = constant if constant.shape == shape else constant.reshape(shape)
+    return constant if constant.dtype is dtype and constant.device == device else constant.to(device, dtype)
+
+
+def _flat(tensor: Tensor, leading: int) -> Tensor:
+    return tensor if tensor.dim() == leading + 1 else tensor.reshape(*tensor.shape[:leading], -1)
+
+
+def _generator_states(device: torch.device) -> list[Tensor]:
+    has_own = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if has_own else [])]
+
+
+def _choose(rows: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:
+    """`rows` is (B,). None means zeros."""
+    condition = rows.view(-1, *[1] * (chosen.dim() - 1))
+    return torch.where(condition, chosen, torch.zeros_like(chosen) if other is None else other)
+
+
+def _entering(loop: Loop, cuts: Tensor | None, t: int, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+    if loop.live is not None:
+        inputs = [_choose(loop.live[t], input, None) for input in inputs]  # padding may hold NaN
+    return inputs, state if cuts is None else [_choose(~cuts[t], part, None) for part in state]
+
+
+def _in_python(loop: Loop, cuts: Tensor | None, first: Tensors | None) -> tuple[Tensors, Tensors]:
+    frames, state, history = [input.unbind() for input in loop.inputs], loop.state, {}
+    for t in loop.times():
+        inputs, state = _entering(loop, cuts, t, [frame[t] for frame in frames], state)
+        new, first = loop.step(inputs, state) if first is None else first, None
+        history[t] = new[: loop.outputs]
+        if loop.live is not None:
+            history[t] = [_choose(loop.live[t], part, None) for part in history[t]]
+            new = [_choose(loop.live[t], after, before) for after, before in zip(new, state, strict=True)]
+        state = new
+    return [torch.stack(parts) for parts in zip(*(history[t] for t in sorted(history)), strict=True)], state
