@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from bench import integration, memory, speed
+from bench import enable, integration, memory, speed
 from bench.cases import CELLS, CLEANRL, Case, grid, published, random_shapes
 from bench.results import Row
 from bench.speed import Settings
@@ -124,6 +124,12 @@ def _integration(shapes: Shapes) -> list[Case]:
     return [replace(case, variant=path) for path in integration.PATHS for case in cases]
 
 
+def _enable(shapes: Shapes) -> list[Case]:
+    sequences = _square((100, 1, 32), (100, 16, 64), (100, 16, 128), (50, 32, 256)) + shapes.random()[:6]
+    steps = shapes.choose(_square((1, 1, 32), (1, 16, 128), (1, 64, 512)), ["cell"])
+    return shapes.choose(sequences, MODES) + [replace(c, steps=1, layers=1, directions=1) for c in steps]
+
+
 CPU = ("cpu",)
 SUITES = {
     "training": Suite("Training", lambda shapes: shapes.standard("training")),
@@ -160,6 +166,7 @@ SUITES = {
         devices=CPU,
         dtypes=("float32",),
     ),
+    "enable": Suite("torch.nn's classes after enable()", _enable, enable.measure, baseline="our modules"),
     "avx2": Suite(
         "Held to AVX2",
         _avx2,

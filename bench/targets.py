@@ -96,6 +96,8 @@ def _cpu_targets() -> Iterator[Target]:
     yield Target("avx2", "Every case: ratio", 1)
     yield Target("integration", "Fused paths: ratio", 1, lambda case: case.variant in FUSED)
     yield Target("integration", "Unfused paths: ratio", 0.667, lambda case: case.variant in UNFUSED)
+    yield _cost("enable", "Sequences: time over our modules'", 1.15, lambda case: case.mode != "cell")
+    yield Target("enable", "Every case: ratio", 1)
 
     costs = {"reset": 1.1, "peephole": 1.1, "recurrent_dropout": 1.1, "layer_norm": 1.35, "zoneout": 1.35}
     costs |= {"recompute": 1.4, "lengths": _PROPORTIONAL, "packed": _PROPORTIONAL}

@@ -3,6 +3,7 @@
 from . import functional, reference
 from ._nn.cells import GRUCell, LSTMCell, RNNCell
 from ._nn.convert import convert, revert
+from ._nn.enable import disable, enable
 from ._nn.explain import explain
 from ._nn.layers import GRU, LSTM, RNN
 from ._nn.stream import Stream
@@ -18,6 +19,8 @@ __all__ = [
     "RNNCell",
     "Stream",
     "convert",
+    "disable",
+    "enable",
     "explain",
     "functional",
     "reference",

@@ -91,6 +91,37 @@ def is_watched(input: Any) -> bool:
     )
 
 
+def is_making_graph() -> bool:
+    """make_fx records the ops that run."""
+    if _dispatch_modes() == 0:
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # imports SymPy
+
+    return get_proxy_mode() is not None
+
+
+_PYTHON_DISPATCHER = _private("DispatchKey.PythonDispatcher")
+
+
+def present_kernel(op: Any, key: str) -> Callable[..., Any]:
+    """What a composite op now does at a dispatch key, as a function of the keys and its arguments."""
+    kernel = torch.library.get_kernel(op, key)
+
+    def call(keys: Any, *arguments: Any) -> Any:
+        if key == "BackendSelect":  # it has no kernel, and falls through
+            return op.redispatch(keys.remove(getattr(torch.DispatchKey, key)), *arguments)
+        if key.startswith("Autograd") and _PYTHON_DISPATCHER is not None and keys.has(_PYTHON_DISPATCHER):
+            return op.decompose(*arguments)  # Python's version, which takes symbolic sizes
+        return kernel.call_boxed(keys, *arguments)
+
+    return call
+
+
+def forget_dispatch(op: Any) -> None:
+    """Python's dispatcher remembers which of an op's kernels it chose."""
+    getattr(op, "_dispatch_cache", {}).clear()
+
+
 def hooks_may_alter_saved_tensors() -> bool:
     """torch's own hooks, for checkpointing and offloading, give every bit back."""
     hooks = _top_hooks(False)

@@ -16,7 +16,7 @@ from .._ops.options import options_in
 from .._ops.schema import BIAS, CELLS, PROJECTION, SINGLE_STEP
 from . import onnx
 
-_TORCH_CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # the names of torch's ops too
+TORCH_CELLS = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # the names of torch's ops too
 _warned: set[str] = set()
 
 
@@ -52,7 +52,7 @@ def run_standard_operators(call: Call) -> Sequence[Tensor]:
 
 def _choose_and_run(call: Call) -> Sequence[Tensor]:
     name, is_step = CELLS[call.cell].name, call.flags & SINGLE_STEP
-    torch_has_it = name in _TORCH_CELLS and not options_in(call)
+    torch_has_it = name in TORCH_CELLS and not options_in(call)
     if onnx.is_onnx_export():
         # The legacy exporter turns torch's op into a node itself, and only then takes packed input.
         if not (torch.jit.is_tracing() and torch_has_it) or call.flags & PROJECTION:

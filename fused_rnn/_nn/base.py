@@ -127,6 +127,11 @@ class FusedModule(nn.Module):
             else:
                 nn.init.uniform_(parameter, -bound, bound)
 
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        shown = f"fused_rnn.{name}" if type(self).__module__ == "fused_rnn" else f"{name}[fused_rnn]"
+        return super().__repr__().replace(name, shown, 1)
+
     def extra_repr(self) -> str:
         options = "".join(f", {name}={value}" for name, value in self._changed_options().items())
         return super().extra_repr() + options

@@ -1,6 +1,5 @@
 """LSTMCell, GRUCell and RNNCell."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.jit import is_scripting
 from .._export.torchscript import namesake_forward
 from .._ops import schema
 from .._ops.call import Call
-from .._ops.frontend import split_state
+from .._ops.frontend import split_state, without_none
 from .._ops.options import gru_cell
 from .._ops.router import run
 from .._ops.schema import CELL_NUMBERS
@@ -26,19 +25,11 @@ class FusedCell(FusedModule, nn.RNNCellBase):
         # A cell always has the attributes bias_ih and bias_hh, and each may be None on any call.
         return schema.SINGLE_STEP | schema.BIAS
 
-    def _without_none(self, weights: Any) -> tuple[Sequence[Tensor], int]:
-        """The ops' weights and flags, with None gone from the biases."""
-        weight_ih, weight_hh, bias_ih, bias_hh, *others = weights
-        if bias_ih is None and bias_hh is None:
-            return [weight_ih, weight_hh, *others], self._flags & ~schema.BIAS
-        bias = bias_ih if bias_hh is None else bias_hh
-        return [torch.zeros_like(bias) if w is None else w for w in weights], self._flags
-
     def _step(self, input: Tensor, hx: Any) -> Any:
         """Returns the next state."""
         cell, weights, flags = self._cell(), read_weights(self), self._flags
         if weights[2] is None or weights[3] is None:
-            weights, flags = self._without_none(weights)
+            weights, flags = without_none(weights, flags)
         state = run(Call(input, weights, cell, flags, () if hx is None else split_state(hx, cell)))
         return state[0] if len(state) == 1 else tuple(state)
 

@@ -4,13 +4,16 @@ Only a module's class changes. It stays the same object, so its parameters, ties
 training mode and every outside reference to it stay as they are.
 """
 
+import warnings
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from .._ops.options import OPTIONS
 from .._torch import hand_back_list
+from .base import FusedModule
 from .cells import GRUCell, LSTMCell, RNNCell
 from .layers import GRU, LSTM, RNN
 
@@ -30,7 +33,8 @@ _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
 def convert(model: _Model) -> _Model:
     """Makes every torch.nn LSTM, GRU, RNN and cell in `model` a fused one, in place, and returns `model`.
 
-    `model` may itself be such a layer. Subclasses of torch.nn's classes are left alone.
+    `model` may itself be such a layer. Subclasses of torch.nn's classes and scripted layers are left alone,
+    with a warning: `enable` reaches those.
     """
     matches = _matches(model, _OURS)
     for path, module, ours in matches:
@@ -38,6 +42,7 @@ def convert(model: _Model) -> _Model:
             raise ValueError(
                 f"cannot convert {path or 'the layer'}: its attribute {taken[0]} has the name of an option"
             )
+    _warn_of_skipped(model)
     for _, module, ours in matches:
         _set_class(module, ours)
         module.__dict__.update({name: OPTIONS[name].default for name in module._options})
@@ -61,6 +66,31 @@ def revert(model: _Model) -> _Model:
         if isinstance(module, nn.RNNBase):
             hand_back_list(module)
     return model
+
+
+def _warn_of_skipped(model: nn.Module) -> None:
+    skipped: dict[str, list[str]] = {}
+    for path, module in model.named_modules():
+        if kind := _why_skipped(module):
+            skipped.setdefault(kind, []).append(path or "the layer")
+    for kind, paths in skipped.items():
+        warnings.warn(
+            f"fused_rnn.convert skips {kind}: {', '.join(paths)}. "
+            "Call fused_rnn.enable() to run it on the fused kernels.",
+            stacklevel=3,
+        )
+
+
+def _why_skipped(module: nn.Module) -> str:
+    """Empty unless the module runs torch's recurrent kernels and its class cannot be swapped."""
+    if isinstance(module, torch.jit.ScriptModule):
+        name = getattr(module, "original_name", None)
+        return f"a TorchScript {name}" if any(name == theirs.__name__ for theirs in _OURS) else ""
+    cls = parametrize.type_before_parametrizations(module)
+    if cls in _OURS or isinstance(module, FusedModule):
+        return ""
+    bases = [theirs.__name__ for theirs in _OURS if isinstance(module, theirs)]
+    return f"{cls.__name__}, a subclass of torch.nn.{bases[0]}" if bases else ""
 
 
 def _matches(model: nn.Module, counterparts: dict[type, type]) -> list[tuple[str, Any, Any]]:

@@ -13,7 +13,7 @@ from . import axes
 from .call import Call, Engine
 from .checks import check_call, check_length_range, check_storage, holds_values
 from .noise import Noise, run_noisy
-from .schema import BATCH_FIRST, CELLS, RETURN_STATES
+from .schema import BATCH_FIRST, BIAS, CELLS, RETURN_STATES
 
 State = Tensor | tuple[Tensor, Tensor]
 Lengths = Tensor | Sequence[int]
@@ -34,6 +34,15 @@ def split_state(hx: Any, cell: int) -> tuple[Any, ...]:
 
 def join_state(parts: Sequence[Tensor]) -> Any:
     return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def without_none(weights: Any, flags: int) -> tuple[Sequence[Tensor], int]:
+    """A single step's weights and flags for the ops, with None gone from the biases."""
+    weight_ih, weight_hh, bias_ih, bias_hh, *others = weights
+    if bias_ih is None and bias_hh is None:
+        return [weight_ih, weight_hh, *others], flags & ~BIAS
+    bias = bias_ih if bias_hh is None else bias_hh
+    return [torch.zeros_like(bias) if w is None else w for w in weights], flags
 
 
 @_torch.compiled_only_inline

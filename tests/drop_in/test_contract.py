@@ -49,7 +49,7 @@ def test_construction(name, arguments):
 
     (ours, our_next_draw), (theirs, their_next_draw) = construct(fused_rnn), construct(nn)
     assert isinstance(ours, type(theirs))
-    assert repr(ours) == repr(theirs)
+    assert repr(ours) == f"fused_rnn.{theirs}"
     assert our_next_draw == their_next_draw
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert_identical(list(ours.parameters()), list(theirs.parameters()))
@@ -100,7 +100,7 @@ def test_a_subclass_may_add_a_layer_norm_of_its_own(name):
         return Normed()
 
     ours, theirs, input = subclass_of(fused_rnn), subclass_of(nn), example(name)
-    assert repr(ours) == repr(theirs)
+    assert repr(ours) == repr(theirs).replace("Normed", "Normed[fused_rnn]")
     assert_same(outcome(ours, input), outcome(theirs, input))
 
 

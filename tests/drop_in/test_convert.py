@@ -98,8 +98,34 @@ def test_subclasses_are_left_alone():
         pass
 
     model = nn.ModuleList([Theirs(3, 5), Ours(3, 5)])
-    for swap in (fused_rnn.convert, fused_rnn.revert):
-        assert [type(module) for module in swap(model)] == [Theirs, Ours]
+    with pytest.warns(UserWarning):
+        assert [type(module) for module in fused_rnn.convert(model)] == [Theirs, Ours]
+    assert [type(module) for module in fused_rnn.revert(model)] == [Theirs, Ours]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_convert_warns_of_what_it_skips_and_printing_shows_what_is_ours():
+    class Layer(nn.LSTM):
+        pass
+
+    class Step(nn.GRUCell):
+        pass
+
+    normed = parametrizations.weight_norm(nn.GRU(3, 5), "weight_hh_l0")
+    scripted = torch.jit.script(nn.RNNCell(3, 5))
+    model = nn.Sequential(
+        Layer(3, 5), Step(3, 5), Layer(3, 5), scripted, nn.GRU(3, 5), fused_rnn.RNN(3, 5), normed
+    )
+    with pytest.warns(UserWarning, match=r"Call fused_rnn\.enable\(\)") as caught:
+        fused_rnn.convert(model)
+    assert [str(warning.message).split(". ")[0] for warning in caught] == [
+        "fused_rnn.convert skips Layer, a subclass of torch.nn.LSTM: 0, 2",
+        "fused_rnn.convert skips Step, a subclass of torch.nn.GRUCell: 1",
+        "fused_rnn.convert skips a TorchScript RNNCell: 3",
+    ]
+    assert {warning.filename for warning in caught} == {__file__}
+    for line in ("(0): Layer(3, 5)", "(4): fused_rnn.GRU(3, 5)", "(6): ParametrizedGRU[fused_rnn]("):
+        assert line in str(model)
 
 
 @pytest.mark.parametrize(

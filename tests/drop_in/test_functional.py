@@ -64,7 +64,7 @@ def test_wrong_keys_are_named():
 
 def test_option_parameters_and_their_initial_values():
     layer = build(fused_rnn, "LSTM", bidirectional=True, peephole=True, layer_norm=True)
-    assert repr(layer) == "LSTM(3, 5, bidirectional=True, peephole=True, layer_norm=True)"
+    assert repr(layer) == "fused_rnn.LSTM(3, 5, bidirectional=True, peephole=True, layer_norm=True)"
     initial, plain = (
         tree_map(torch.clone, layer.state_dict()),
         build(nn, "LSTM", bidirectional=True).state_dict(),
