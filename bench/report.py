@@ -72,6 +72,8 @@ def _kind(suite: str, case: Case) -> str:
             return FRAMES if case.steps == 1 else "Short chunks"
         case "interfaces":
             return "`functional`, other layouts, packed input, autocast"
+        case "enable" if case.mode == "cell":
+            return "Cell classes"
         case "integration":
             name = next(name for name, paths in PATH_KINDS.items() if case.variant in paths)
             return f"{name}: {', '.join(PATH_KINDS[name])}"

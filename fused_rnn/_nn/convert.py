@@ -71,7 +71,7 @@ def revert(model: _Model) -> _Model:
 def _warn_of_skipped(model: nn.Module) -> None:
     skipped: dict[str, list[str]] = {}
     for path, module in model.named_modules():
-        if kind := _why_skipped(module):
+        if kind := why_skipped(module):
             skipped.setdefault(kind, []).append(path or "the layer")
     for kind, paths in skipped.items():
         warnings.warn(
@@ -81,7 +81,7 @@ def _warn_of_skipped(model: nn.Module) -> None:
         )
 
 
-def _why_skipped(module: nn.Module) -> str:
+def why_skipped(module: nn.Module) -> str:
     """Empty unless the module runs torch's recurrent kernels and its class cannot be swapped."""
     if isinstance(module, torch.jit.ScriptModule):
         name = getattr(module, "original_name", None)

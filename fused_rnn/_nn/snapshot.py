@@ -12,9 +12,10 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from .._ops.call import Call
 from .._ops.checks import check_call
+from .._ops.frontend import without_none
 from .base import FusedModule
 from .cells import FusedCell
-from .convert import convert
+from .convert import convert, why_skipped
 from .layer_base import FusedLayer
 
 # These derive a weight before each call, so the attribute may predate an optimizer step or a load.
@@ -33,7 +34,7 @@ def describe(layer: Any) -> Call:
         layer = _as_ours(layer)
         layer._digest()
         if isinstance(layer, FusedCell):
-            (weights, flags), zoneout, steps = layer._without_none(layer._read_weights()), 0.0, ()
+            (weights, flags), zoneout, steps = without_none(layer._read_weights(), layer._flags), 0.0, ()
         else:
             weights, flags, zoneout, steps = layer._read_weights(), layer._flags, layer.zoneout, (1,)
     input = torch.empty(*steps, 0, layer.input_size, dtype=weights[0].dtype, device=weights[0].device)
@@ -80,7 +81,7 @@ def _in_eval_mode(layer: nn.Module) -> Iterator[None]:
 
 
 def _as_ours(layer: nn.Module) -> FusedCell | FusedLayer:
-    if not isinstance(layer, FusedCell | FusedLayer):
+    if not isinstance(layer, FusedCell | FusedLayer) and not why_skipped(layer):
         twin = object.__new__(type(layer))  # copy.copy refuses a parametrized module
         twin.__dict__.update(layer.__dict__)
         layer = convert(twin)

@@ -3,7 +3,7 @@
 import gc
 import io
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -21,6 +21,7 @@ from namesakes import (
     each_layer,
     example,
     floats,
+    kernel_runs,
     loss_of,
     outcome,
     random_state,
@@ -33,7 +34,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fused_rnn
 from fused_rnn import _torch
-from fused_rnn._ops import aten, kernels
+from fused_rnn._ops import aten
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 STACK = {"num_layers": 2, "bidirectional": True, "batch_first": True}
@@ -43,15 +44,6 @@ STACK = {"num_layers": 2, "bidirectional": True, "batch_first": True}
 def off_afterwards():
     yield
     fused_rnn.disable()
-
-
-@contextmanager
-def kernel_runs():
-    """Lists the forward passes of our kernels. A dispatch mode or the profiler would change the route."""
-    runs, forward = [], kernels.forward
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "forward", lambda *arguments: runs.append(None) or forward(*arguments))
-        yield runs
 
 
 def is_on():

@@ -1,5 +1,7 @@
 """Our modules beside their torch.nn namesakes, and what the drop-in and integration tests compare."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import fused_rnn
+from fused_rnn._ops import kernels
 
 INPUTS, HIDDEN = 3, 5
 LAYERS = ["LSTM", "GRU", "RNN"]
@@ -95,3 +98,12 @@ class OpLog(TorchDispatchMode):
 
     def arguments_of(self, name):
         return [arguments for called, arguments in self.calls if called == name]
+
+
+@contextmanager
+def kernel_runs():
+    """Lists the forward passes of our kernels. A dispatch mode or the profiler would change the route."""
+    runs, forward = [], kernels.forward
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "forward", lambda *arguments: runs.append(None) or forward(*arguments))
+        yield runs
