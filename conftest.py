@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # before any test imports ONNX Runtime
+os.environ.setdefault("KERAS_BACKEND", "torch")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.register_profile("thorough", deadline=None, database=None, max_examples=3000)

@@ -1,6 +1,8 @@
 """Fused LSTM, GRU and RNN kernels for PyTorch."""
 
 from . import functional, reference
+from ._importers.keras import from_keras
+from ._importers.onnx import from_onnx
 from ._nn.cells import GRUCell, LSTMCell, RNNCell
 from ._nn.convert import convert, revert
 from ._nn.enable import disable, enable
@@ -22,6 +24,8 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "from_keras",
+    "from_onnx",
     "functional",
     "reference",
     "revert",

@@ -19,14 +19,14 @@ class _Node(NamedTuple):
     activation: str | None = None
 
 
-_NODES = {
+NODES = {
     "lstm": _Node((0, 3, 1, 2)),
     "gru": _Node((1, 0, 2), linear_before_reset=1),
     "gru_reset_before": _Node((1, 0, 2), linear_before_reset=0),
     "rnn_tanh": _Node((0,), activation="Tanh"),
     "rnn_relu": _Node((0,), activation="Relu"),
 }
-_PEEPHOLE_ORDER = (0, 2, 1)
+PEEPHOLE_ORDER = (0, 2, 1)
 
 
 @_torch.constant_when_compiled
@@ -36,7 +36,7 @@ def is_onnx_export() -> bool:
 
 def run_stack(call: Call) -> list[Tensor]:
     cell = schema.CELLS[call.cell]
-    if cell.name not in _NODES:
+    if cell.name not in NODES:
         raise ValueError(f"ONNX has no operator for the {cell.family}")
     lacking = ["proj_size"] if call.flags & schema.PROJECTION else []
     lacking += [name for name in options_in(call) if name not in ("peephole", "lengths")]
@@ -70,7 +70,7 @@ def _layers(call: Call) -> list[Tensor]:
 
 def _node(layer: Call) -> Sequence[Tensor]:
     cell, directions, hidden_size = schema.CELLS[layer.cell], layer.directions(), int(layer.sizes().hidden)
-    node = _NODES[cell.name]
+    node = NODES[cell.name]
 
     def stacked(stem: str, order: Sequence[int] = node.gate_order) -> Tensor:
         rows = [
@@ -85,7 +85,7 @@ def _node(layer: Call) -> Sequence[Tensor]:
         torch.cat([stacked("bias_ih"), stacked("bias_hh")], 1) if layer.flags & schema.BIAS else None,
         None if layer.lengths is None else layer.lengths.int(),
         *in_slots(layer.state),
-        stacked("weight_ch", _PEEPHOLE_ORDER) if layer.flags & schema.PEEPHOLES else None,
+        stacked("weight_ch", PEEPHOLE_ORDER) if layer.flags & schema.PEEPHOLES else None,
     ]
     while inputs[-1] is None:
         inputs.pop()

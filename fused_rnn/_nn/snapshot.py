@@ -16,6 +16,7 @@ from .._ops.frontend import without_none
 from .base import FusedModule
 from .cells import FusedCell
 from .convert import convert, why_skipped
+from .imported import ImportedLayer
 from .layer_base import FusedLayer
 
 # These derive a weight before each call, so the attribute may predate an optimizer step or a load.
@@ -52,6 +53,9 @@ def what_a_call_adds(layer: Any) -> str:
             issubclass(owner, FusedModule) and owner.__module__.startswith("fused_rnn")
         ):
             return f"its own {name}"
+    for name, value in ours._additions().items() if isinstance(ours, ImportedLayer) else ():
+        if name != "input_dropout":  # which eval mode leaves out
+            return f"{name}={value}"
     if isinstance(ours, FusedLayer) and ours._permutes():
         return "its own permute_hidden"
     if _hooks(layer.register_forward_hook):

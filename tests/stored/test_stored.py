@@ -43,6 +43,12 @@ def test_modules_and_state_dicts(version, name):
     assert_same(outcome(stored["module"].train(), input), outcome(fresh.train(), input))
 
 
+def test_an_imported_layer():
+    """From ONNX: a reverse GRU with a stored state, beside ONNX Runtime's results for it."""
+    stored = load("2", "imported")
+    assert_same(stored["module"](INPUT), stored["results"])
+
+
 def test_a_stream():
     assert_same(load("1", "stream")(INPUT), EXPECTED["stream"])
 
