@@ -11,6 +11,7 @@ from .. import _torch, reference
 from .._ops import schema
 from .._ops.call import Call, in_slots
 from .._ops.options import options_in
+from . import initializers
 
 
 class _Node(NamedTuple):
@@ -104,7 +105,9 @@ def _node(layer: Call) -> Sequence[Tensor]:
     shapes: list[tuple[int, ...]] = [(steps, directions, batch, hidden_size)]
     shapes += [(directions, batch, hidden_size)] * cell.states
     dtypes = [layer.input.dtype] * len(shapes)
-    return torch.onnx.ops.symbolic_multi_out(cell.family, inputs, attributes, dtypes=dtypes, shapes=shapes)
+    return torch.onnx.ops.symbolic_multi_out(
+        cell.family, inputs, attributes, dtypes=dtypes, shapes=shapes, metadata_props=initializers.mark()
+    )
 
 
 class _TracedNode(torch.autograd.Function):

@@ -58,6 +58,8 @@ def _choose_and_run(call: Call) -> Sequence[Tensor]:
         if not (torch.jit.is_tracing() and torch_has_it) or call.flags & PROJECTION:
             return onnx.run_stack(call)
         torch_has_it = not is_step
+    if torch.jit.is_tracing() and name in TORCH_CELLS and options_in(call) == ["lengths"]:
+        return _run_packed(call)
     if not torch_has_it:
         return (
             _run_padded(call)
@@ -88,6 +90,31 @@ def _choose_and_run(call: Call) -> Sequence[Tensor]:
     return torch_op(
         name.upper(), input, call.batch_sizes, state[0], state[-1], list(call.weights), *settings
     )[: 1 + len(state)]
+
+
+def _run_packed(call: Call) -> list[Tensor]:
+    """`lengths` as torch's packed op, so that a trace serves any length and batch."""
+    assert call.lengths is not None
+    input = call.input
+    lengths, order = call.lengths.sort(descending=True, stable=True)
+    times = torch.arange(input.size(0), device=input.device).unsqueeze(1)
+    # The op takes no empty row, so such a row runs one step, on zeros, whose results are dropped.
+    live, has_steps = times < lengths.clamp(min=1), (call.lengths > 0).unsqueeze(1)  # (T, B), (B, 1)
+    rows = live.sum(1)
+    packed = call.map_state(lambda part: part.index_select(1, order))._replace(
+        input=torch.where(has_steps, input, 0).index_select(1, order)[live],
+        batch_sizes=rows[rows > 0].cpu(),
+        lengths=None,
+    )
+    tokens, *finals = _choose_and_run(packed)
+    output = tokens.new_zeros(input.size(0), input.size(1), tokens.size(1)).index_put((live,), tokens)
+    inverse, kept = order.argsort(), (None, *in_slots(call.state))
+    return [
+        torch.where(
+            has_steps, result.index_select(1, inverse), 0 if initial is None else initial.to(result.dtype)
+        )
+        for result, initial in zip((output, *finals), kept, strict=False)
+    ]
 
 
 def _run_padded(call: Call) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Walks an ONNX model, and finds the values that do not depend on its inputs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Optional
 
 import numpy as np
@@ -42,6 +42,29 @@ def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
 
 
+def is_repeatable(node: onnx.NodeProto) -> bool:
+    """Its outputs follow from its listed inputs alone."""
+    return not (_subgraphs(node) or node.op_type.startswith(_RANDOM))
+
+
+def evaluate(
+    node: onnx.NodeProto, name: str, inputs: dict[str, np.ndarray], opsets: Mapping[str, int]
+) -> np.ndarray:
+    """The node's output of that name."""
+    opsets = dict(opsets)
+    if node.op_type == "DequantizeLinear" and is_standard(node):
+        opsets[""] = max(opsets.get("", 0), 19)  # the first that onnx evaluates; it extends the others
+    untyped = onnx.helper.make_empty_tensor_value_info
+    graph = onnx.helper.make_graph([node], name, list(map(untyped, inputs)), [untyped(name)])
+    try:
+        results: Any = ReferenceEvaluator(graph, opsets=opsets).run([name], inputs)
+    except Exception as error:  # its operators raise what they please
+        raise ValueError(
+            f"{name!r} comes from a {node.op_type} that onnx cannot evaluate: {error}"
+        ) from error
+    return np.asarray(results[0])
+
+
 class Scope:
     def __init__(self, graph: onnx.GraphProto, outer: Optional["Scope"], opsets: dict[str, int]) -> None:
         self._graph, self._outer, self._opsets = graph, outer, opsets
@@ -51,7 +74,7 @@ class Scope:
         self._varying = {value.name for value in graph.input} - self._initializers.keys()
         self._varying |= {tensor.values.name for tensor in graph.sparse_initializer}
         for node in graph.node:  # they are sorted, so no recursion follows a deep graph
-            if _subgraphs(node) or node.op_type.startswith(_RANDOM) or any(map(self.varies, node.input)):
+            if not is_repeatable(node) or any(map(self.varies, node.input)):
                 self._varying.update(filter(None, node.output))
 
     def nodes(self) -> Iterator[tuple[onnx.NodeProto, "Scope"]]:
@@ -74,22 +97,9 @@ class Scope:
                 raise ValueError(f"{name!r} is in external data that was not loaded: pass the model's path")
             return numpy_helper.to_array(tensor)
         if name in self._makers:
-            return self._evaluate(self._makers[name], name)
+            node = self._makers[name]
+            inputs = {given: self.constant(given) for given in node.input if given}
+            return evaluate(node, name, inputs, self._opsets)
         if self._outer is None:
             raise ValueError(f"the graph does not define {name!r}")
         return self._outer.constant(name)
-
-    def _evaluate(self, node: onnx.NodeProto, name: str) -> np.ndarray:
-        inputs = {given: self.constant(given) for given in node.input if given}
-        opsets = dict(self._opsets)
-        if node.op_type == "DequantizeLinear" and is_standard(node):
-            opsets[""] = max(opsets.get("", 0), 19)  # the first that onnx evaluates; it extends the others
-        untyped = onnx.helper.make_empty_tensor_value_info
-        graph = onnx.helper.make_graph([node], name, list(map(untyped, inputs)), [untyped(name)])
-        try:
-            results: Any = ReferenceEvaluator(graph, opsets=opsets).run([name], inputs)
-        except Exception as error:  # its operators raise what they please
-            raise ValueError(
-                f"{name!r} comes from a {node.op_type} that onnx cannot evaluate: {error}"
-            ) from error
-        return np.asarray(results[0])

@@ -12,6 +12,7 @@ from namesakes import (
     each_cell,
     each_layer,
     example,
+    floats,
     outcome,
     pair,
     random_state,
@@ -53,6 +54,37 @@ def test_cells(name, capture):
     input = example(name, batch=7)
     state = random_state(theirs, input)
     assert_same(outcome(captured, input, state), outcome(theirs, input, state))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("LSTM", {"proj_size": 2, **STACK}), ("GRU", STACK), ("RNN", {"bias": False})]
+)
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_trace_with_lengths_runs_at_other_shapes(name, options, has_state):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = build(fused_rnn, name, **options)
+
+        def forward(self, input, lengths, state=None):
+            return self.rnn(input, state, lengths=lengths)
+
+    def arguments(steps, lengths):
+        input, lengths = example(name, steps, len(lengths)), torch.tensor(lengths)
+        padding = torch.arange(steps).unsqueeze(1) >= lengths
+        axis = int(model.rnn.batch_first)
+        state = [random_state(model.rnn, input.transpose(0, axis))] if has_state else []
+        input = input.masked_fill(padding.unsqueeze(2), torch.nan).transpose(0, axis)
+        for leaf in floats([input, state]):
+            leaf.requires_grad_()
+        return input, lengths, *state
+
+    model = Model()
+    traced = reloaded(torch.jit.trace(model, arguments(6, [2, 6, 3])))
+    for steps, lengths in [(9, [4, 0, 9, 1, 4]), (8, [3, 5]), (1, [1]), (2, [0, 0])]:
+        given = arguments(steps, lengths)
+        assert_same(outcome(traced, *given), outcome(model, *given))
 
 
 def test_trace_with_options_holds_the_example_length_and_says_so():

@@ -1,15 +1,19 @@
 import io
+import math
 
 import onnx
 import onnxruntime
 import pytest
 import torch
 from namesakes import CELLS, assert_same, build, example, floats, random_state
+from onnxruntime import quantization
 from torch import nn
 from torch.export import Dim
+from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fused_rnn
+from fused_rnn._export import initializers
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the exporters' own deprecations and advice
 each_exporter = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "legacy"])
@@ -126,6 +130,60 @@ def test_a_bare_layer(dynamo):
     assert_same(run(export(layer, (input,), dynamo=dynamo), [input]), floats(layer(input)))
     proto = export(layer, (input, state), dynamo=dynamo)
     assert_same(run(proto, [input, *state]), floats(layer(input, state)))
+
+
+def computed_weights(proto):
+    stored = {tensor.name for tensor in proto.graph.initializer} | {""}
+    nodes = [node for node in proto.graph.node if node.op_type in ("LSTM", "GRU", "RNN")]
+    assert nodes
+    return [name for node in nodes for name in [*node.input[1:4], *node.input[7:]] if name not in stored]
+
+
+@each_exporter
+def test_onnx_runtime_quantizes_a_large_layer(dynamo, tmp_path):
+    model, input = (
+        Flat(fused_rnn.LSTM(128, 128, 2, bidirectional=True, peephole=True)),
+        torch.randn(6, 4, 128),
+    )
+    proto, expected = export(model, (input,), dynamo=dynamo), list(model(input))
+    assert not computed_weights(proto)
+    assert_same(run(proto, [input]), expected)
+
+    quantization.quantize_dynamic(proto, path := tmp_path / "int8.onnx")
+    assert count(onnx.load(path), "DynamicQuantizeLSTM") == 2
+    assert path.stat().st_size < 0.3 * 4 * sum(weight.numel() for weight in model.parameters())
+    session = onnxruntime.InferenceSession(path)
+    output = torch.from_numpy(session.run(None, {session.get_inputs()[0].name: input.numpy()})[0])
+    assert (output - expected[0]).norm() < 0.03 * expected[0].norm()
+
+
+def test_large_weights_are_stored_once_unless_they_depend_on_the_input():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = parametrizations.weight_norm(fused_rnn.GRUCell(128, 128), "weight_hh")
+            self.rnn = fused_rnn.RNN(128, 128)
+
+        def forward(self, input):
+            h = self.cell(input[2], self.cell(input[1], self.cell(input[0])))
+            weights = dict(self.rnn.named_parameters()) | {"weight_ih_l0": self.rnn.weight_ih_l0 * h.mean()}
+            return fused_rnn.functional.rnn(input, weights, h.unsqueeze(0))
+
+    model, input = Model(), torch.randn(3, 4, 128)
+    proto = export(model, (torch.randn_like(input),))
+    assert len(computed_weights(proto)) == 1
+    stored = sum(math.prod(tensor.dims) for tensor in proto.graph.initializer)
+    assert stored < 1.01 * sum(weight.numel() for weight in model.parameters())
+    assert_same(run(proto, [input]), list(model(input)))
+
+
+def test_without_the_optimizer_s_private_registry(monkeypatch):
+    monkeypatch.setattr(initializers, "_add_rule", initializers._add_rule.__wrapped__)
+    monkeypatch.delattr("onnxscript.optimizer._constant_folding.register")
+    model, input = Flat(fused_rnn.GRU(128, 128)), torch.randn(3, 4, 128)
+    proto = export(model, (input,))
+    assert computed_weights(proto)
+    assert_same(run(proto, [input]), list(model(input)))
 
 
 def test_an_exported_program_converts_too():
