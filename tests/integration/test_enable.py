@@ -214,9 +214,7 @@ def test_export_keeps_a_dynamic_batch_while_on_and_afterwards():
 @pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "legacy"])
 @pytest.mark.filterwarnings("ignore")
 def test_onnx_export(dynamo, tmp_path):
-    import onnx
-    import onnxruntime
-
+    onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     model, input, path = Tagger(nn, "LSTM").eval(), example("LSTM"), str(tmp_path / "model.onnx")
     with fused_rnn.enable():
         torch.onnx.export(model, (input,), path, input_names=["input"], dynamo=dynamo, verbose=False)
