@@ -1,8 +1,11 @@
 """Fused LSTM, GRU and RNN kernels for PyTorch."""
 
 from . import functional, reference
+from ._importers.keras import from_keras
+from ._importers.onnx import from_onnx
 from ._nn.cells import GRUCell, LSTMCell, RNNCell
 from ._nn.convert import convert, revert
+from ._nn.enable import disable, enable
 from ._nn.explain import explain
 from ._nn.layers import GRU, LSTM, RNN
 from ._nn.stream import Stream
@@ -18,7 +21,11 @@ __all__ = [
     "RNNCell",
     "Stream",
     "convert",
+    "disable",
+    "enable",
     "explain",
+    "from_keras",
+    "from_onnx",
     "functional",
     "reference",
     "revert",
