@@ -1,6 +1,6 @@
 """Fused LSTM, GRU and RNN kernels for PyTorch."""
 
-from . import functional, reference
+from . import cells, functional, reference
 from ._importers.keras import from_keras
 from ._importers.onnx import from_onnx
 from ._nn.cells import GRUCell, LSTMCell, RNNCell
@@ -10,6 +10,7 @@ from ._nn.explain import explain
 from ._nn.layers import GRU, LSTM, RNN
 from ._nn.stream import Stream
 from ._ops import registration as _registration  # noqa: F401
+from ._scan.scan import block_linear, scan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "LSTMCell",
     "RNNCell",
     "Stream",
+    "block_linear",
+    "cells",
     "convert",
     "disable",
     "enable",
@@ -29,6 +32,7 @@ __all__ = [
     "functional",
     "reference",
     "revert",
+    "scan",
 ]
 
 # Pickles name a class by its module, so it must be the public one.

@@ -266,11 +266,12 @@ class FlatWeights(nn.RNNBase):
 
     def _slow_forward(self, *args: Any, **kwargs: Any) -> Any:
         """Runs while tracing. The legacy ONNX exporter passes a bare layer all its arguments by position."""
-        if len(args) == 5 and type(self).forward.__module__.startswith("fused_rnn."):
-            input, hx, lengths, reset, as_tensor = args
+        if len(args) == 6 and type(self).forward.__module__.startswith("fused_rnn."):
+            input, hx, *given, as_tensor = args
             with jit_tracing_paused():
                 return_states = bool(as_tensor)
-            return super()._slow_forward(input, hx, lengths=lengths, reset=reset, return_states=return_states)
+            marks = dict(zip(("lengths", "reset", "mask"), given, strict=True))
+            return super()._slow_forward(input, hx, **marks, return_states=return_states)
         return super()._slow_forward(*args, **kwargs)
 
     def _list_of_weights(self) -> list[Tensor]:

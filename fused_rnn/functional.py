@@ -5,7 +5,7 @@ directions, bias, projection, peepholes and layer norm follow from its keys. The
 they do on the modules:
 
     batch_first=False, dropout=0.0, recurrent_dropout=0.0, zoneout=0.0, recompute=False, training=False,
-    lengths=None, reset=None, return_states=False
+    lengths=None, reset=None, mask=None, return_states=False
 """
 
 from typing import Any

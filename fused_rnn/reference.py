@@ -4,8 +4,8 @@ It shares no maths with the kernels. It is what they are tested against, and wha
 must be differentiated again or transformed by torch.func. 16-bit input is computed in float32.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -52,44 +52,53 @@ def rnn(
     return explicit.run(_run, explicit.rnn(nonlinearity), input, weights, hx, options)
 
 
+class _Activations(NamedTuple):
+    activation: Callable[[Tensor], Tensor] = tanh
+    gate_activation: Callable[[Tensor], Tensor] = sigmoid
+
+
+_USUAL = _Activations()
+
 # One step of each cell. `a` is the input's part of the gates. `seen` is h as W_hh sees it, after
 # recurrent dropout.
 
 
-def _lstm_step(w: Weights, a: Tensor, seen: Tensor, h: Tensor, c: Tensor) -> _State:
+def _lstm_step(w: Weights, act: _Activations, a: Tensor, seen: Tensor, h: Tensor, c: Tensor) -> _State:
     i, f, g, o = (a + _affine(w, "hh", seen)).chunk(4, -1)
     if "weight_ch" in w:
         p_i, p_f, p_o = w["weight_ch"].chunk(3)
         i, f = i + p_i * c, f + p_f * c
-    c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+    c = act.gate_activation(f) * c + act.gate_activation(i) * act.activation(g)
     if "weight_ch" in w:
         o = o + p_o * c
-    h = sigmoid(o) * tanh(_normalize(c) * w["ln_gain_c"] + w["ln_shift_c"] if "ln_gain_c" in w else c)
+    shown = _normalize(c) * w["ln_gain_c"] + w["ln_shift_c"] if "ln_gain_c" in w else c
+    h = act.gate_activation(o) * act.activation(shown)
     return [F.linear(h, w["weight_hr"]) if "weight_hr" in w else h, c]
 
 
-def _gru_step(w: Weights, a: Tensor, seen: Tensor, h: Tensor) -> _State:
+def _gru_step(w: Weights, act: _Activations, a: Tensor, seen: Tensor, h: Tensor) -> _State:
     a_r, a_z, a_n = a.chunk(3, -1)
     e_r, e_z, e_n = _affine(w, "hh", seen).chunk(3, -1)
-    r, z = sigmoid(a_r + e_r), sigmoid(a_z + e_z)
-    n = tanh(a_n + r * e_n)
+    r, z = act.gate_activation(a_r + e_r), act.gate_activation(a_z + e_z)
+    n = act.activation(a_n + r * e_n)
     return [n + z * (h - n)]  # (1-z)*n + z*h
 
 
-def _gru_reset_before_step(w: Weights, a: Tensor, seen: Tensor, h: Tensor) -> _State:
+def _gru_reset_before_step(w: Weights, act: _Activations, a: Tensor, seen: Tensor, h: Tensor) -> _State:
     a_r, a_z, a_n = a.chunk(3, -1)
     w_r, w_z, w_n = w["weight_hh"].chunk(3)
     b_r, b_z, b_n = w["bias_hh"].chunk(3) if "bias_hh" in w else (None, None, None)
-    r, z = sigmoid(a_r + F.linear(seen, w_r, b_r)), sigmoid(a_z + F.linear(seen, w_z, b_z))
-    n = tanh(a_n + F.linear(r * seen, w_n, b_n))
+    r = act.gate_activation(a_r + F.linear(seen, w_r, b_r))
+    z = act.gate_activation(a_z + F.linear(seen, w_z, b_z))
+    n = act.activation(a_n + F.linear(r * seen, w_n, b_n))
     return [n + z * (h - n)]
 
 
-def _tanh_step(w: Weights, a: Tensor, seen: Tensor, h: Tensor) -> _State:
+def _tanh_step(w: Weights, act: _Activations, a: Tensor, seen: Tensor, h: Tensor) -> _State:
     return [tanh(a + _affine(w, "hh", seen))]
 
 
-def _relu_step(w: Weights, a: Tensor, seen: Tensor, h: Tensor) -> _State:
+def _relu_step(w: Weights, act: _Activations, a: Tensor, seen: Tensor, h: Tensor) -> _State:
     return [torch.relu(a + _affine(w, "hh", seen))]
 
 
@@ -116,12 +125,21 @@ def _normalize(x: Tensor) -> Tensor:
     return centred * torch.rsqrt((centred * centred).mean(-1, keepdim=True) + 1e-5)
 
 
-def _advance(call: Call, w: Weights, a: Tensor, state: _State, index: int, t: int) -> _State:
-    """One step, of as many rows as `a` has. `index` counts layers and directions."""
+def _step(name: str, w: Weights, x: Tensor, state: _State, act: _Activations = _USUAL) -> _State:
+    """What a Cell class computes."""
+    return _STEPS[name](w, act, _affine(w, "ih", x), state[0], *state)
+
+
+def _advance(
+    call: Call, w: Weights, a: Tensor, state: _State, index: int, zoned: _State, act: _Activations = _USUAL
+) -> _State:
+    """One step, of as many rows as `a` has. `index` counts layers and directions; `zoned` is from `_zoned`."""
     seen = state[0] if call.dropout_mask is None else state[0] * call.dropout_mask[index, : a.shape[0]]
-    new = _STEPS[schema.CELLS[call.cell].name](w, a, seen, *state)
+    new = _STEPS[schema.CELLS[call.cell].name](w, act, a, seen, *state)
+    if zoned:
+        return [torch.where(*parts) for parts in zip(zoned, state, new, strict=True)]
     if call.zoneout:
-        return [_zoneout(call, index, t, part, state[part], new[part]) for part in range(len(state))]
+        return [call.zoneout * old + (1 - call.zoneout) * part for old, part in zip(state, new, strict=True)]
     return new
 
 
@@ -141,7 +159,7 @@ def _scan(call: Call, w: Weights, x: Tensor, state: _State, index: int, live: Te
         cut = t + 1 if reverse else t  # reset[t] lies between t-1 and t
         if cuts is not None and cut < steps:
             state = [torch.where(cuts[cut], 0, part) for part in state]
-        new = _advance(call, w, inputs[t], state, index, t)
+        new = _advance(call, w, inputs[t], state, index, _zoned(call, index, t, state))
         if live is not None:
             new = [torch.where(live[t], after, before) for after, before in zip(new, state, strict=True)]
         state = history[t] = new
@@ -166,22 +184,23 @@ def _scan_packed(
             state = [
                 torch.cat([part, start[alive : rows[t]]]) for part, start in zip(state, initial, strict=True)
             ]
-        state = _advance(call, w, inputs[t], state, index, t)
+        state = _advance(call, w, inputs[t], state, index, _zoned(call, index, t, state))
         outputs[t] = state[0]
     final = [torch.cat(parts) for parts in zip(state, *reversed(ended), strict=True)]
     return [final, [torch.cat([outputs[t] for t in sorted(times)])]]
 
 
-def _zoneout(call: Call, index: int, t: int, part: int, old: Tensor, new: Tensor) -> Tensor:
-    """`part` is 0 for h and 1 for c. The draws are those that csrc/core/sequence.h defines."""
-    if call.zoneout_seeds is None:
-        return call.zoneout * old + (1 - call.zoneout) * new
-    seed = call.zoneout_seeds[index]
-    rows = torch.arange(old.shape[0], device=old.device).unsqueeze(1)
-    units = torch.arange(old.shape[1], device=old.device)
-    key = _scramble((_scramble(seed + t) ^ (seed >> 32)) + 2 * rows + part)
-    draws = _scramble(units * 0x9E3779B9 + key) >> 8
-    return torch.where(draws < int(call.zoneout * 2**24), old, new)
+def _zoned(call: Call, index: int, t: int | Tensor, state: _State) -> _State:
+    """The units of each state that zoneout keeps at time t, if it draws them: see csrc/core/sequence.h."""
+    if call.zoneout_seeds is None or not call.zoneout:
+        return []
+    seed, masks = call.zoneout_seeds[index], []
+    for part, old in enumerate(state):
+        rows = torch.arange(old.shape[0], device=old.device).unsqueeze(1)
+        units = torch.arange(old.shape[1], device=old.device)
+        key = _scramble((_scramble(seed + t) ^ (seed >> 32)) + 2 * rows + part)
+        masks.append(_scramble(units * 0x9E3779B9 + key) >> 8 < int(call.zoneout * 2**24))
+    return masks
 
 
 def _scramble(x: Tensor) -> Tensor:
@@ -192,13 +211,23 @@ def _scramble(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def _stack(call: Call) -> list[Tensor]:
-    """What the forward op returns for a valid, time-major call."""
+def _single_step(call: Call, act: _Activations) -> list[Tensor]:
+    x, real = call.input, torch.promote_types(call.input.dtype, torch.float32)
+    w = {name: weight.to(real) for name, weight in call.named_weights()[0].items()}
+    state = [
+        x.new_zeros(x.shape[0], width, dtype=real) if part is None else part.to(real)
+        for part, width in zip(in_slots(call.state), call.state_widths(), strict=False)
+    ]
+    return [part.to(x.dtype) for part in _step(schema.CELLS[call.cell].name, w, x.to(real), state, act)]
+
+
+def _stack(call: Call, scan: Callable[..., list[_State]] = _scan, act: _Activations = _USUAL) -> list[Tensor]:
+    """What the forward op returns for a valid, time-major call. Only a single step reads `act`."""
     if checks.autocast_dtype(call.input) is not None:
         with torch.autocast(call.input.device.type, enabled=False):
-            return _stack(call)
+            return _stack(call, scan, act)
     if call.flags & schema.SINGLE_STEP:
-        return [state[0] for state in _stack(call.as_sequence())[1:]]
+        return _single_step(call, act)
     x, dtype, directions = call.input, call.input.dtype, call.directions()
     real = torch.promote_types(dtype, torch.float32)
     rows = None if call.batch_sizes is None else [int(size) for size in call.batch_sizes]
@@ -219,7 +248,7 @@ def _stack(call: Call) -> list[Tensor]:
         if rows:
             final, history = _scan_packed(call, w, x.to(real), state, index, rows)
         else:
-            final, history = _scan(call, w, x.to(real), state, index, live)
+            final, history = scan(call, w, x.to(real), state, index, live)
         finals.append(final)
         histories.append(history)
         if index % directions == directions - 1:

@@ -12,6 +12,7 @@ from .._ops import axes
 from .._ops.call import Call, in_slots
 from .._ops.checks import autocast_dtype, check_call
 from .._ops.dtypes import under_autocast
+from .._ops.masking import run_padded
 from .._ops.options import options_in
 from .._ops.schema import BIAS, CELLS, PROJECTION, SINGLE_STEP
 from . import onnx
@@ -61,11 +62,8 @@ def _choose_and_run(call: Call) -> Sequence[Tensor]:
     if torch.jit.is_tracing() and name in TORCH_CELLS and options_in(call) == ["lengths"]:
         return _run_packed(call)
     if not torch_has_it:
-        return (
-            _run_padded(call)
-            if call.batch_sizes is not None and torch.jit.is_tracing()
-            else reference._stack(call)
-        )
+        is_padded = call.batch_sizes is not None and torch.jit.is_tracing()
+        return run_padded(reference._stack, call) if is_padded else reference._stack(call)
 
     if autocast_dtype(call.input) is not None:
         call = call.map_state(lambda part: part.to(call.input.dtype))
@@ -115,17 +113,6 @@ def _run_packed(call: Call) -> list[Tensor]:
         )
         for result, initial in zip((output, *finals), kept, strict=False)
     ]
-
-
-def _run_padded(call: Call) -> list[Tensor]:
-    """So that a trace holds none of the example's lengths but the longest."""
-    assert call.batch_sizes is not None
-    device = call.input.device
-    live = torch.arange(int(call.batch_sizes[0]), device="cpu") < call.batch_sizes.unsqueeze(1)  # (T, B)
-    token_at = (live.flatten().cumsum(0) - 1).view_as(live).to(device)
-    padded = call._replace(input=call.input[token_at], batch_sizes=None, lengths=live.sum(0).to(device))
-    output, *state = reference._stack(padded)
-    return [output[live.to(device)], *state]
 
 
 def torch_op(

@@ -8,11 +8,13 @@ import torch
 from torch import nn
 from torch.fx import Proxy
 from torch.fx.node import map_aggregate
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .._ops import schema
-from .._ops.options import OPTIONS, WITH_WEIGHTS, check_combination, check_option
+from .._ops.options import ACTIVATIONS, OPTIONS, WITH_WEIGHTS, check_combination, check_option
 
 Device = torch.device | str | int | None
+Activation = Callable[[torch.Tensor], torch.Tensor]
 
 _module_call = nn.Module.__call__  # fx patches it while it traces
 
@@ -24,6 +26,8 @@ class FusedModule(nn.Module):
     _settings: tuple[str, ...] = ()  # the attributes that `_digest` reads
     # What `_adopt` and `_digest` derive from the public attributes. A pickle leaves them out.
     _derived: tuple[str, ...] = ("_added_flags", "_flags", "_weight_names")
+    # Apart from the public attributes, whose names a subclass may have for something of its own.
+    _activations: Any = None  # else those that are set, by name
     hidden_size: int
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -45,12 +49,22 @@ class FusedModule(nn.Module):
         self.__dict__["reset_parameters"] = lambda: None
         build_namesake()
         del self.__dict__["reset_parameters"]
+        activations = {name: options.pop(name) for name in ACTIVATIONS if name in options}
         self.__dict__.update(options)
         flags = self._namesake_flags() | sum(OPTIONS[name].flag for name, value in options.items() if value)
         check_combination(self._cell(), flags)
         self._add_parameters(flags)
         self._adopt()
         self.reset_parameters()
+        for name, function in activations.items():  # only now, so that a module keeps its initial values
+            if function is not None:
+                self._set_activation(name, function)
+
+    def _set_activation(self, name: str, function: Activation | None) -> None:
+        super().__setattr__(name, function)
+        chosen = (self._activations or {}) | {name: function}
+        self._activations = {key: value for key, value in chosen.items() if value is not None} or None
+        self._digest()
 
     def _add_parameters(self, flags: int) -> None:
         """Those that torch.nn's constructor left out, or gave another cell's shape."""
@@ -71,6 +85,7 @@ class FusedModule(nn.Module):
         suffix = schema.suffixes(self._namesake_flags(), 0)[0]
         optional = [weight for weight in schema.CELLS[self._cell()].weights if weight.option & WITH_WEIGHTS]
         self._added_flags = sum({weight.option for weight in optional if hasattr(self, weight.stem + suffix)})
+        self.__dict__.update({name: None for name in ACTIVATIONS if name in self._options and not hasattr(self, name)})
         self._digest()
 
     def _digest(self) -> None:
@@ -82,13 +97,13 @@ class FusedModule(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         is_built = "_flags" in self.__dict__
         if is_built and name in self._options:
-            if not OPTIONS[name].adds_weights:
+            is_ours = type_before_parametrizations(self).__module__.split(".")[0] == "fused_rnn"
+            if name in ACTIVATIONS:
+                if is_ours or self._option(name) is not None:
+                    return self._set_activation(name, check_option(name, value))
+            elif not OPTIONS[name].adds_weights:
                 value = check_option(name, value)
-            elif (
-                type(self).__module__ == "fused_rnn"
-                and isinstance(value, bool)
-                and value != self._option(name)
-            ):
+            elif is_ours and isinstance(value, bool) and value != self._option(name):
                 raise ValueError(f"{name} is fixed at construction, since it brings parameters")
         super().__setattr__(name, value)
         if is_built and name in self._settings:
@@ -102,11 +117,9 @@ class FusedModule(nn.Module):
         self._adopt()
 
     def _option(self, name: str) -> Any:
-        return (
-            bool(self._added_flags & OPTIONS[name].flag)
-            if OPTIONS[name].adds_weights
-            else getattr(self, name)
-        )
+        if name in ACTIVATIONS:
+            return (self._activations or {}).get(name)
+        return bool(self._added_flags & OPTIONS[name].flag) if OPTIONS[name].adds_weights else getattr(self, name)
 
     def _changed_options(self) -> dict[str, Any]:
         return {
@@ -120,6 +133,8 @@ class FusedModule(nn.Module):
     def reset_parameters(self) -> None:
         bound = 1.0 / math.sqrt(self.hidden_size) if self.hidden_size > 0 else 0
         for name, parameter in self.named_parameters():
+            if name.split(".")[0] in (self._activations or ()):
+                continue
             if "ln_gain_" in name:
                 nn.init.ones_(parameter)
             elif "ln_shift_" in name:
@@ -133,7 +148,9 @@ class FusedModule(nn.Module):
         return super().__repr__().replace(name, shown, 1)
 
     def extra_repr(self) -> str:
-        options = "".join(f", {name}={value}" for name, value in self._changed_options().items())
+        options = "".join(
+            f", {name}={getattr(value, '__name__', value)}" for name, value in self._changed_options().items()
+        )
         return super().extra_repr() + options
 
     def __prepare_scriptable__(self) -> nn.Module:

@@ -14,8 +14,9 @@ from .._ops.frontend import split_state, without_none
 from .._ops.options import gru_cell
 from .._ops.router import run
 from .._ops.schema import CELL_NUMBERS
+from .._scan.layers import run_with_activations
 from .._torch import read_weights
-from .base import Device, FusedModule
+from .base import Activation, Device, FusedModule
 
 
 class FusedCell(FusedModule, nn.RNNCellBase):
@@ -30,12 +31,13 @@ class FusedCell(FusedModule, nn.RNNCellBase):
         cell, weights, flags = self._cell(), read_weights(self), self._flags
         if weights[2] is None or weights[3] is None:
             weights, flags = without_none(weights, flags)
-        state = run(Call(input, weights, cell, flags, () if hx is None else split_state(hx, cell)))
+        engine = run if self._activations is None else partial(run_with_activations, self._activations)
+        state = engine(Call(input, weights, cell, flags, () if hx is None else split_state(hx, cell)))
         return state[0] if len(state) == 1 else tuple(state)
 
 
 class LSTMCell(FusedCell, nn.LSTMCell):
-    """torch.nn.LSTMCell on fused kernels, with `peephole` and `layer_norm` as for `LSTM`."""
+    """torch.nn.LSTMCell on fused kernels, with `peephole`, `layer_norm` and the activations as for `LSTM`."""
 
     _namesake_forward = namesake_forward(nn.LSTMCell)
     peephole: bool
@@ -51,9 +53,11 @@ class LSTMCell(FusedCell, nn.LSTMCell):
         *,
         peephole: bool = False,
         layer_norm: bool = False,
+        activation: Activation | None = None,
+        gate_activation: Activation | None = None,
     ) -> None:
         namesake = partial(super().__init__, input_size, hidden_size, bias, device, dtype)
-        self._build(namesake, peephole=peephole, layer_norm=layer_norm)
+        self._build(namesake, peephole=peephole, layer_norm=layer_norm, activation=activation, gate_activation=gate_activation)
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         if is_scripting():
@@ -65,7 +69,7 @@ class LSTMCell(FusedCell, nn.LSTMCell):
 
 
 class GRUCell(FusedCell, nn.GRUCell):
-    """torch.nn.GRUCell on fused kernels, with `reset_after` and `layer_norm` as for `GRU`."""
+    """torch.nn.GRUCell on fused kernels, with `reset_after`, `layer_norm` and the activations as for `GRU`."""
 
     _namesake_forward = namesake_forward(nn.GRUCell)
     reset_after: bool
@@ -81,9 +85,11 @@ class GRUCell(FusedCell, nn.GRUCell):
         *,
         reset_after: bool = True,
         layer_norm: bool = False,
+        activation: Activation | None = None,
+        gate_activation: Activation | None = None,
     ) -> None:
         namesake = partial(super().__init__, input_size, hidden_size, bias, device, dtype)
-        self._build(namesake, reset_after=reset_after, layer_norm=layer_norm)
+        self._build(namesake, reset_after=reset_after, layer_norm=layer_norm, activation=activation, gate_activation=gate_activation)
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if is_scripting():

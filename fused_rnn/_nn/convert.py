@@ -60,7 +60,7 @@ def revert(model: _Model) -> _Model:
                 f"cannot revert {path or 'the layer'}: torch.nn.{theirs.__name__} lacks {listed}"
             )
     for _, module, theirs in matches:
-        for name in (*module._options, *module._derived, "__overloads__"):
+        for name in (*module._options, *module._derived, "_activations", "__overloads__"):
             module.__dict__.pop(name, None)
         _set_class(module, theirs)
         if isinstance(module, nn.RNNBase):

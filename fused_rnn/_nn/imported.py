@@ -68,6 +68,7 @@ class ImportedLayer(FusedLayer):
         *,
         lengths: Lengths | None = None,
         reset: Tensor | None = None,
+        mask: Tensor | None = None,
         return_states: bool = False,
     ) -> tuple[Any, ...]:
         is_reversed = self.reverse or self.go_backwards
@@ -75,8 +76,8 @@ class ImportedLayer(FusedLayer):
             raise ValueError(f"{self} takes no PackedSequence: pass padded input and `lengths`")
         if input.dim() not in (2, 3):
             raise ValueError(f"Expected input to be 2D or 3D, got {input.dim()}D instead")
-        if is_reversed and (reset is not None or return_states):
-            raise ValueError("reset and return_states cannot be used with a layer that runs in reverse")
+        if is_reversed and (reset is not None or mask is not None or return_states):
+            raise ValueError("mask, reset and return_states cannot be used with a layer that runs in reverse")
         layout = input.dim() == 2, self.batch_first
         lengths = self.sequence_lens if lengths is None else lengths
 
@@ -92,6 +93,7 @@ class ImportedLayer(FusedLayer):
             hx,
             lengths=lengths,
             reset=reset,
+            mask=mask,
             return_states=return_states,
         )
         if is_reversed and not (self.go_backwards and lengths is None):  # there the two flips cancel

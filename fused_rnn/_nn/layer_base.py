@@ -1,5 +1,6 @@
 """What LSTM, GRU and RNN share: `forward`, and obeying whatever has been assigned or overridden."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .._ops.frontend import Lengths, State, join_state, run_layers, split_state
 from .._ops.noise import Noise
 from .._ops.router import run
 from .._ops.schema import BATCH_FIRST, RETURN_STATES
+from .._scan.layers import run_with_activations
 from .._torch import FlatWeights
 from .base import FusedModule
 
@@ -54,6 +56,7 @@ class FusedLayer(FusedModule, FlatWeights):
         *,
         lengths: Lengths | None = None,
         reset: Tensor | None = None,
+        mask: Tensor | None = None,
         return_states: bool = False,
     ) -> tuple[Any, ...]:
         """Returns `output, state` as torch.nn does.
@@ -62,6 +65,7 @@ class FusedLayer(FusedModule, FlatWeights):
             lengths: (B,) integers from 0 to T. The output is zero past a row's length, and the final
                 state is the one at its last step.
             reset: (T, B), or (B, T) with `batch_first`. True zeroes that row's state before that step.
+            mask: shaped like `reset`. Where it is False the state is carried on, and the output is zero.
             return_states: also return the state after every step, with a leading time axis.
         """
         runner: Any = run_layers
@@ -74,7 +78,8 @@ class FusedLayer(FusedModule, FlatWeights):
         noise = None
         if self._has_rates and (self.training or self._has_zoneout):  # Dynamo would make each rate a symbol
             noise = Noise(self.training, self.dropout, self.recurrent_dropout, self.zoneout)
-        return runner(run, self._cell(), flags, self._read_weights(), input, hx, lengths, reset, noise)
+        engine = run if self._activations is None else partial(run_with_activations, self._activations)
+        return runner(engine, self._cell(), flags, self._read_weights(), input, hx, lengths, reset, mask, noise)
 
     def _permutes(self) -> bool:
         return type(self).permute_hidden not in _STOCK_PERMUTATIONS or "permute_hidden" in self.__dict__

@@ -9,7 +9,7 @@ from torch import nn
 from .._export.torchscript import ScriptableWithH, ScriptableWithHAndC
 from .._ops.options import gru_cell
 from .._ops.schema import CELL_NUMBERS
-from .base import Device
+from .base import Activation, Device
 from .layer_base import FusedLayer
 
 
@@ -19,6 +19,7 @@ class LSTM(FusedLayer, ScriptableWithHAndC, nn.LSTM):  # type: ignore[misc]
     Args:
         peephole: the input, forget and output gates also see the cell state, as in ONNX.
         layer_norm: normalise the two products and the cell state (Ba et al.).
+        activation, gate_activation: element-wise functions in place of tanh and of the sigmoid.
         recurrent_dropout: in training, drop units of h where it enters W_hh, with one mask for all steps.
         zoneout: in training, each unit of h and c keeps its old value with this probability at each step.
         recompute: keep only sparse checkpoints for the backward pass, which recomputes the gates.
@@ -42,6 +43,8 @@ class LSTM(FusedLayer, ScriptableWithHAndC, nn.LSTM):  # type: ignore[misc]
         *,
         peephole: bool = False,
         layer_norm: bool = False,
+        activation: Activation | None = None,
+        gate_activation: Activation | None = None,
         recurrent_dropout: float = 0.0,
         zoneout: float = 0.0,
         recompute: bool = False,
@@ -51,6 +54,8 @@ class LSTM(FusedLayer, ScriptableWithHAndC, nn.LSTM):  # type: ignore[misc]
             partial(super().__init__, *arguments, device=device, dtype=dtype),
             peephole=peephole,
             layer_norm=layer_norm,
+            activation=activation,
+            gate_activation=gate_activation,
             recurrent_dropout=recurrent_dropout,
             zoneout=zoneout,
             recompute=recompute,
@@ -65,7 +70,7 @@ class GRU(FusedLayer, ScriptableWithH, nn.GRU):  # type: ignore[misc]
 
     Args:
         reset_after: False gives the GRU of Cho et al., whose reset gate acts before W_hn.
-        layer_norm, recurrent_dropout, zoneout, recompute: as for `LSTM`.
+        layer_norm, activation, gate_activation, recurrent_dropout, zoneout, recompute: as for `LSTM`.
     """
 
     reset_after: bool
@@ -85,6 +90,8 @@ class GRU(FusedLayer, ScriptableWithH, nn.GRU):  # type: ignore[misc]
         *,
         reset_after: bool = True,
         layer_norm: bool = False,
+        activation: Activation | None = None,
+        gate_activation: Activation | None = None,
         recurrent_dropout: float = 0.0,
         zoneout: float = 0.0,
         recompute: bool = False,
@@ -95,6 +102,8 @@ class GRU(FusedLayer, ScriptableWithH, nn.GRU):  # type: ignore[misc]
             partial(super().__init__, *arguments, device=device, dtype=dtype, **refused),
             reset_after=reset_after,
             layer_norm=layer_norm,
+            activation=activation,
+            gate_activation=gate_activation,
             recurrent_dropout=recurrent_dropout,
             zoneout=zoneout,
             recompute=recompute,

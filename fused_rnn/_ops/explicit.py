@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     training: bool
     lengths: Lengths | None
     reset: Tensor | None
+    mask: Tensor | None
     return_states: bool
 
 
@@ -52,9 +53,8 @@ def run(
         if name in _RATES and value != 0:
             rates = [check_option(rate, options.get(rate, 0)) for rate in _RATES]
             noise = Noise(options.get("training", False), *rates)
-    return run_layers(
-        engine, cell, flags, ordered, input, hx, options.get("lengths"), options.get("reset"), noise
-    )
+    marks = options.get("lengths"), options.get("reset"), options.get("mask")
+    return run_layers(engine, cell, flags, ordered, input, hx, *marks, noise)
 
 
 _SWITCHES = {

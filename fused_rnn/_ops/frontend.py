@@ -1,9 +1,9 @@
 """From a user's arguments to a Call, and from its results to what a module returns."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -11,12 +11,14 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import _torch
 from . import axes
 from .call import Call, Engine
-from .checks import check_call, check_length_range, check_storage, holds_values
+from .checks import check_call, check_storage, holds_values
+from .marks import Lengths as Lengths
+from .marks import as_lengths, as_marks
+from .masking import run_masked
 from .noise import Noise, run_noisy
 from .schema import BATCH_FIRST, BIAS, CELLS, RETURN_STATES
 
 State = Tensor | tuple[Tensor, Tensor]
-Lengths = Tensor | Sequence[int]
 
 
 def split_state(hx: Any, cell: int) -> tuple[Any, ...]:
@@ -55,21 +57,27 @@ def run_layers(
     hx: Any,
     lengths: Lengths | None,
     reset: Tensor | None,
+    mask: Tensor | None,
     noise: Noise | None,
 ) -> tuple[Any, ...]:
     """Returns what a layer returns."""
     state = () if hx is None else split_state(hx, cell)
     results: Sequence[Any]
     if isinstance(input, PackedSequence):
-        if lengths is not None or reset is not None or flags & RETURN_STATES:
-            raise ValueError("lengths, reset and return_states cannot be used with a PackedSequence")
+        if lengths is not None or reset is not None or mask is not None or flags & RETURN_STATES:
+            raise ValueError("mask, lengths, reset and return_states cannot be used with a PackedSequence")
         call = Call(input.data, weights, cell, flags & ~BATCH_FIRST, state, input.batch_sizes)
         results = _run_packed(engine, call, input, noise)
     else:
         call = Call(input, weights, cell, flags, state)
         if lengths is not None or reset is not None:
-            call = axes.with_lengths_and_reset(call, _as_lengths(lengths, call), _as_reset(reset, input))
-        results = engine(call) if noise is None else run_noisy(engine, call, noise)
+            # A device could only assert that lengths are in range. The CPU's kernels check them themselves.
+            steps = None if input.is_cpu or input.dim() < 2 else axes.steps_and_batch(call)[0]
+            lengths, reset = as_lengths(lengths, input, steps), as_marks(reset, "reset", input)
+            call = axes.with_lengths_and_reset(call, lengths, reset)
+        if noise is not None:
+            engine = partial(run_noisy, engine, noise=noise)
+        results = engine(call) if mask is None else run_masked(engine, call, mask)
 
     end = 1 + CELLS[cell].states
     if end == 2:
@@ -93,48 +101,3 @@ def _run_packed(engine: Engine, call: Call, packed: PackedSequence, noise: Noise
 
 def _has_rows(part: Any, order: Tensor) -> bool:
     return isinstance(part, Tensor) and part.shape[1:-1] == order.shape and part.device == order.device
-
-
-def _as_lengths(given: Lengths | None, call: Call) -> Tensor | None:
-    if given is None:
-        return None
-    lengths = _to_tensor(given, "lengths")
-    if lengths.dtype != torch.int64:
-        is_integer = not (lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool)
-        if not is_integer and lengths.numel():
-            raise ValueError(f"lengths must be integers, got {lengths.dtype}")
-        lengths = lengths.long()
-    if lengths.is_cpu and not call.input.is_cpu and call.input.dim() > 1 and holds_values(lengths):
-        check_length_range(lengths, axes.steps_and_batch(call)[0])  # free here; an assertion on the device
-    return _on_device_of(call.input, lengths)
-
-
-def _as_reset(given: Tensor | None, input: Tensor) -> Tensor | None:
-    if given is None:
-        return None
-    reset = given = _to_tensor(given, "reset")
-    if reset.dtype != torch.bool:
-        reset = given != 0
-        if holds_values(given):
-            message = "reset must be bool, or hold only 0 and 1"
-            if not given.is_cpu or _torch.is_watched(given):  # make_fx refuses to read a value
-                _torch.assert_without_waiting((given == reset).all(), message)
-            elif not torch.equal(given, reset):
-                raise ValueError(message)
-    return _on_device_of(input, reset)
-
-
-def _to_tensor(values: Any, name: str) -> Tensor:
-    if isinstance(values, Tensor):
-        return check_storage(values, name)
-    # torch refuses negative strides, as in np.sort(lengths)[::-1].
-    return torch.tensor(values.copy() if isinstance(values, np.ndarray) else values, device="cpu")
-
-
-def _on_device_of(input: Tensor, tensor: Tensor) -> Tensor:
-    if tensor.device == input.device:
-        return tensor
-    is_upload = input.is_cuda and holds_values(tensor)
-    if is_upload and tensor.is_pinned() and not torch.cuda.is_current_stream_capturing():
-        tensor = tensor.clone()  # pinned memory is read later, when the caller may have refilled it
-    return tensor.to(input.device, non_blocking=tensor.is_cpu and input.is_cuda)

@@ -4,6 +4,7 @@ import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from . import schema
 from .call import Call
@@ -15,12 +16,15 @@ class Option(NamedTuple):
     field: str = ""  # by this field, or else by its cell
     adds_weights: bool = False
     changes_results: bool = True
+    replaces: Any = None  # for an activation, the function that the built-in cells have there
 
 
 OPTIONS = {
     "reset_after": Option(True),
     "peephole": Option(False, schema.PEEPHOLES, adds_weights=True),
     "layer_norm": Option(False, schema.LAYER_NORM, adds_weights=True),
+    "activation": Option(None, replaces=torch.tanh),
+    "gate_activation": Option(None, replaces=torch.sigmoid),
     "recurrent_dropout": Option(0.0, field="dropout_mask"),
     "zoneout": Option(0.0, field="zoneout"),
     "recompute": Option(False, schema.RECOMPUTE, changes_results=False),
@@ -28,6 +32,7 @@ OPTIONS = {
     "reset": Option(None, field="reset"),
     "return_states": Option(False, schema.RETURN_STATES),
 }
+ACTIVATIONS = [name for name, option in OPTIONS.items() if option.replaces]
 WITH_WEIGHTS = sum(option.flag for option in OPTIONS.values() if option.adds_weights)
 
 
@@ -42,7 +47,11 @@ def options_in(call: Call) -> list[str]:
 
 
 def check_option(name: str, value: Any) -> Any:
-    """A switch or a rate, as a plain bool or float."""
+    """A switch or a rate, as a plain bool or float; or an activation, which is None if it is the usual one."""
+    if name in ACTIVATIONS:
+        if value is not None and (not callable(value) or isinstance(value, type)):
+            raise TypeError(f"{name} should be a function of a tensor, such as torch.relu, got {value!r}")
+        return None if value is OPTIONS[name].replaces else value
     if name in OPTIONS and isinstance(OPTIONS[name].default, bool):
         if not isinstance(value, (bool, np.bool_)):
             raise TypeError(f"{name} should be of type bool, got: {type(value).__name__}")

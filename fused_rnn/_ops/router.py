@@ -1,6 +1,7 @@
 """Chooses how a stack of layers runs. No single way is right in all of PyTorch's modes."""
 
 from collections.abc import Sequence
+from threading import get_ident
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from .. import _torch
 from .._export.onnx import is_onnx_export
 from .._export.standard import run_standard_operators, why_no_kernels
 from .._native import _C
+from .._scan.tape import taping_threads
 from .._torch import is_transformed
 from ..reference import _run_checked as run_reference
 from . import axes, vmap
@@ -30,6 +32,8 @@ def choose_route(call: Call) -> Engine:
         return run_standard_operators
     if is_compiling():
         return run_standard_operators if is_onnx_export() else run_op
+    if taping_threads and get_ident() in taping_threads:
+        return run_reference
     return run_kernels if has_plain_operands(call) else run_op
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .. import _torch
 from .._export.standard import why_no_kernels
 from .._ops.checks import autocast_dtype, check_storage, holds_values
-from .._ops.router import recording_threads
 from .autograd import Kernel
 from .graph import Unfusable
 from .surroundings import Surroundings
@@ -31,7 +31,7 @@ class Loop(NamedTuple):
     outputs: int = 1  # how many parts of the state are returned for every step
 
     def times(self) -> range:
-        return range(len(self.inputs[0]))[:: -1 if self.reverse else 1]
+        return range(self.inputs[0].shape[0])[:: -1 if self.reverse else 1]
 
     def cuts(self) -> Tensor | None:
         """Where the state is zeroed on its way into a step. reset[t] lies between t-1 and t."""
@@ -47,8 +47,11 @@ class Fused(NamedTuple):
     dtype: torch.dtype  # that it computes in
 
 
+@_torch.compiled_only_inline
 def run_loop(loop: Loop) -> tuple[Tensors, Tensors]:
     """Returns the outputs, each (T, B, ...), and the last state."""
+    if is_dynamo_compiling() and not is_exporting():  # Dynamo would unroll the loop
+        return torch.compiler.disable(run_loop)(loop)
     cuts = loop.cuts()
     if why_not_tried(loop):
         return _in_python(loop, cuts, None)
@@ -76,7 +79,7 @@ def why_not_tried(loop: Loop) -> str:
         return "the call is being traced or transformed, or its tensors are not ordinary ones"
     if any(tensor.numel() == 0 for tensor in tensors):
         return "there is nothing to compute"
-    if _torch.is_recorded():
+    if _torch.is_making_graph():
         return "the call is being traced"
     return why_no_kernels(tensors[0].device) and "there are no kernels for this device"
 
@@ -89,8 +92,8 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
     # Aliases, since the cell may also have captured the initial state, and two parts may be one tensor.
     inputs, state = _entering(loop, cuts, t, [x[t] for x in loop.inputs], [part[...] for part in loop.state])
     surroundings, generators = Surroundings(loop.step), _generator_states(device)
-    with Tape([*inputs, *state]) as tape, recording_threads.this_one():
-        first = loop.step(inputs, state)
+    tape = Tape([*inputs, *state])
+    first = tape.run(loop.step, inputs, state)
     results = tuple([tape.slot_of(part) for part in first])
 
     if tape.objection:

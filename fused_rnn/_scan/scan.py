@@ -10,7 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from .. import reference
 from .._ops import axes
-from .._ops.frontend import Lengths, live_steps, read_lengths, read_marks
+from .._ops.marks import Lengths, as_lengths, as_marks, check_marks, live_steps
 from .loop import Loop, Tensors, run_loop
 from .tape import DECOMPOSITIONS, PRIMITIVES
 
@@ -63,6 +63,10 @@ def make_loop(
     if input.dim() < 3:
         expected = "(B, T, I)" if batch_first else "(T, B, I)"
         raise ValueError(f"input must have shape {expected}, got {tuple(input.shape)}")
+    reset, mask = as_marks(reset, "reset", input), as_marks(mask, "mask", input)
+    check_marks(reset, "reset", input.shape[:2])
+    check_marks(mask, "mask", input.shape[:2])
+    reset, mask = (None if t is None else axes.to_time_major(t, False, batch_first) for t in (reset, mask))
     input = axes.to_time_major(input, False, batch_first)
     steps, batch = input.shape[:2]
     if steps == 0:
@@ -71,8 +75,10 @@ def make_loop(
     for part in parts:
         if part.dim() < 2 or part.shape[0] != batch:
             raise ValueError(f"each part of the state must have shape ({batch}, H), got {tuple(part.shape)}")
-    reset, mask = (read_marks(marks, name, input, batch_first) for name, marks in (("reset", reset), ("mask", mask)))
-    live = live_steps(read_lengths(lengths, input, steps, batch), mask, steps)
+    lengths = as_lengths(lengths, input, steps)
+    if lengths is not None and lengths.shape != (batch,):
+        raise ValueError(f"lengths must have shape {(batch,)}, got {tuple(lengths.shape)}")
+    live = live_steps(lengths, mask, steps)
     return Loop(partial(_call_cell, cell, state), [input], parts, reverse, live, reset)
 
 

@@ -3,6 +3,7 @@
 Whatever depends on neither is left to torch and autograd, and enters the tape as a constant.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ class Entry(NamedTuple):
 
 _METADATA = {"shape", "size", "dim", "ndim", "ndimension", "len", "numel", "dtype", "device", "layout"}
 _METADATA |= {"is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_nested", "is_sparse", "is_meta"}
+_METADATA |= {"untyped_storage"}  # our own checks ask for it
 # These take no values from their tensors, and these only from the first.
 _FACTORIES = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _ADAPTERS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
@@ -42,6 +44,8 @@ _AUGMENTED = {f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "div", "t
 PRIMITIVES: set[Callable[..., Any]] = set()
 # torch's that it sees through, each with the same thing in smaller steps
 DECOMPOSITIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+# The threads on which a tape is running. Our own cells show it their equations, not their kernels.
+taping_threads: list[int] = []
 
 
 @lru_cache(maxsize=1024)
@@ -79,6 +83,14 @@ class Tape(TorchFunctionMode):
         self._grad_enabled = torch.is_grad_enabled()
         self._varies = False
         self.arguments = tuple([self._add(tensor, True) for tensor in arguments])
+
+    def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        taping_threads.append(threading.get_ident())
+        try:
+            with self:
+                return step(*arguments)
+        finally:
+            taping_threads.remove(threading.get_ident())
 
     def slot_of(self, tensor: Tensor) -> Slot:
         slot = self._slots.get(id(tensor))

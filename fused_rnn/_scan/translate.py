@@ -79,7 +79,9 @@ class _Translator:
 
     def guard(self, node: Node) -> Node:
         """Zero in masked rows, and so is its adjoint, whatever NaNs the cell makes of those."""
-        return where(self.live, node, 0) if self.live else node
+        if not self.live or (node.op == "where" and node.args[0] is graph.spread(self.live, node.width)):
+            return node
+        return where(self.live, node, 0)
 
     def enter(self, entry: Entry) -> None:
         name, arguments = entry.name.removesuffix("_"), decode(entry.arguments)
@@ -156,7 +158,7 @@ class _Translator:
         """Of cat([x, h]), the part that needs no state gets a product of its own, which can be hoisted."""
         terms = []
         for _, run in groupby(node.args if node.op == "join" else [node], lambda part: part.reads_state):
-            part = join(run)
+            part = join(map(self.guard, run))
             terms.append(self.guard(graph.product(part, window, transposed, width, None if terms else bias)))
             along = "column" if transposed else "row"
             window = window._replace(**{along: getattr(window, along) + part.width})

@@ -117,8 +117,11 @@ def test_results_and_gradients_are_torch_nn_s(pair, data):
     incoming = [FORMS[draw(forms)](torch.randn_like(part)) for part in floats(theirs(wrap(input), state))]
     create_graph = draw(st.integers(0, 4)) == 0
 
-    def run(module, call, arguments, incoming, edit=lambda: None):
-        results = floats(call(wrap(arguments[0]), arguments[1]))
+    def run(module, arguments, incoming, edit=lambda: None, is_checkpointed=False):
+        def call(input, state):
+            return floats(module(wrap(input), state))
+
+        results = checkpoint(call, *arguments, use_reentrant=False) if is_checkpointed else call(*arguments)
         edit()
         leaves = [leaf for leaf in [*floats(arguments), *module.parameters()] if leaf.requires_grad]
         used = [(result, d) for result, d in zip(results, incoming, strict=True) if result.requires_grad]
@@ -136,11 +139,10 @@ def test_results_and_gradients_are_torch_nn_s(pair, data):
     context = draw(st.sampled_from([*CONTEXTS, "checkpoint"]))
     is_checkpointed = context == "checkpoint" and not any(t.is_inference() for t in floats(odd))
     is_edited = context == "none" and draw(st.booleans())
-    expected = run(theirs, theirs, plain, list(map(ordinary, incoming)))
-    call = partial(checkpoint, ours, use_reentrant=False) if is_checkpointed else ours
+    expected = run(theirs, plain, list(map(ordinary, incoming)))
     try:
         with CONTEXTS.get(context, nullcontext)():
-            actual = run(ours, call, odd, incoming, refill)
+            actual = run(ours, odd, incoming, refill, is_checkpointed)
     except RuntimeError as error:
         assert is_edited and "modified by an inplace operation" in str(error)
     else:

@@ -1,0 +1,64 @@
+"""A mask, or packed input, as a call with `lengths`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import axes
+from .call import Call, Engine
+from .checks import check_call
+from .marks import as_marks, check_marks, live_steps
+from .schema import CELLS
+
+
+def run_masked(engine: Engine, call: Call, given: Tensor) -> Sequence[Tensor]:
+    """Moves each row's live steps to its front, and the results back. Masked steps so cost no products."""
+    mask = as_marks(given, "mask", call.input)
+    assert mask is not None
+    if call.input.dim() not in (2, 3) or call.lengths is not None or call.reset is not None:
+        check_call(call)
+    check_marks(mask, "mask", call.input.shape[:-1])
+    mask = axes.to_time_major(mask.unsqueeze(-1), axes.is_unbatched(call), axes.is_batch_first(call))
+    return axes.run_time_major(lambda time_major: _run_compacted(engine, time_major, mask.squeeze(-1)), call)
+
+
+def _run_compacted(engine: Engine, call: Call, mask: Tensor) -> list[Tensor]:
+    steps, batch = mask.shape
+    live = live_steps(call.lengths, mask, steps)
+    assert live is not None
+    tokens, so_far = torch.arange(steps * batch, device=live.device), live.cumsum(0)
+    # A live step follows its row's earlier ones. A masked one moves back by the live steps after it.
+    lengths, times = live.sum(0), tokens.view(steps, batch)
+    targets = torch.where(live, (so_far - 1) * batch + tokens[:batch], (lengths - so_far) * batch + times)
+    targets = targets.flatten()
+    sources = torch.empty_like(tokens).scatter(0, targets, tokens)
+
+    reset = None if call.reset is None else _permuted(call.reset & live, sources, targets)
+    input = _permuted(call.input, sources, targets)
+    output, *states = engine(call._replace(input=input, lengths=lengths, reset=reset))
+    count = CELLS[call.cell].states
+    finals, histories = states[:count], states[count:]
+    if call.reset is not None and call.directions() == 2:
+        # A reset at a row's first live step now lies at t=0, where the reverse direction would ignore it.
+        is_cut = (call.reset & live & (so_far == 1))[1:].any(0)
+        is_cut = torch.stack([torch.zeros_like(is_cut), is_cut]).repeat(call.layers(), 1).unsqueeze(-1)
+        finals = [torch.where(is_cut, 0, final) for final in finals]
+    histories = [_permuted(part.transpose(1, 2), targets, sources).transpose(1, 2) for part in histories]
+    return [_permuted(output, targets, sources), *finals, *histories]
+
+
+def _permuted(sequence: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    """`sequence` is (T, B, ...), and `order` numbers its T * B rows."""
+    return sequence.flatten(0, 1).index_select(0, order).view(sequence.shape)
+
+
+def run_padded(engine: Engine, call: Call) -> list[Tensor]:
+    """For packed input. A trace of this holds none of the example's lengths but the longest."""
+    assert call.batch_sizes is not None
+    device = call.input.device
+    live = torch.arange(int(call.batch_sizes[0]), device="cpu") < call.batch_sizes.unsqueeze(1)  # (T, B)
+    token_at = (live.flatten().cumsum(0) - 1).view_as(live).to(device)
+    padded = call._replace(input=call.input[token_at], batch_sizes=None, lengths=live.sum(0).to(device))
+    output, *state = engine(padded)
+    return [output[live.to(device)], *state]

@@ -1,0 +1,293 @@
+"""Whatever a cell does, scan gives the loop's result: never stale, and with one warning if it cannot fuse."""
+
+import itertools
+import random
+from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from own_cells import assert_scans_as_the_loop, fused, loop, problem, with_gradients
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
+
+from fused_rnn import explain, scan
+
+calls = 0
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x if x.shape[1] == 4 else x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+class Quirky(nn.Module):
+    """`quirk(self, h)` is applied to each new state."""
+
+    def __init__(self, quirk):
+        super().__init__()
+        self.linear, self.norm, self.quirk = nn.Linear(4, 4), nn.BatchNorm1d(4), quirk
+        self.spectral = parametrizations.spectral_norm(nn.Linear(4, 4))
+        self.register_buffer("total", torch.zeros(()))
+        self.count, self.log, self.counter, self.array = 0, [], itertools.count(), np.zeros(1)
+        self.generator, self.numpy = torch.Generator().manual_seed(0), np.random.default_rng(0)
+
+    def forward(self, x, h):
+        return self.quirk(self, torch.tanh(self.linear(h) + x))
+
+
+def counts(self, h):
+    self.count += 1
+    return h if self.count < 4 else 2 * h
+
+
+def counts_globally(self, h):
+    global calls
+    calls += 1
+    return h if calls < 4 else 2 * h
+
+
+def counts_in_numpy(self, h):
+    self.array += 1
+    return h * float(self.array[0])
+
+
+def without_grad(self, h):
+    with torch.no_grad():
+        scale = h.cos()
+    return h * scale
+
+
+def edits_a_view(self, h):
+    h = h * 1
+    h[:, :2].mul_(2)
+    return h
+
+
+def assigns(self, h):
+    h = h * 1
+    h[:, 0] = 0
+    return h
+
+
+scripted = torch.jit.CompilationUnit("def wave(x):\n  return x.sin()\n").wave
+# Each with the words that its warning must have. The batch is as large as the state, to hide mixed rows.
+QUIRKS = [
+    (lambda _, h: h.cumsum(1), "cumsum"),
+    (lambda _, h: h - h.mean(0), "mean"),
+    (lambda _, h: h - h.mean(), "mean"),
+    (lambda _, h: h - h.mean(1), "mixes the rows"),
+    (lambda _, h: h.softmax(0), "mixes the rows"),
+    (lambda _, h: h.roll(1, 0), "mixes the rows"),
+    (lambda _, h: h.t(), "calls t,"),
+    (lambda _, h: h.transpose(0, 1), "mixes the rows"),
+    (lambda _, h: h[[1, 0, 2, 3]], "mixes the rows"),
+    (lambda _, h: h @ h, "fixed matrix"),
+    (lambda self, h: self.linear.weight @ h, "from the left"),
+    (lambda _, h: h[:, torch.tensor([1, 0, 3, 2])], "indexes by a tensor"),
+    (lambda self, h: self.norm(h), "batch_norm"),
+    (lambda _, h: F.dropout(h, 0.5), "random numbers at each step, with dropout"),
+    (lambda _, h: h + torch.randn_like(h), "with randn_like"),
+    (lambda _, h: h + torch.randn(4), "random numbers at each step, with randn"),
+    (lambda self, h: h + torch.randn(4, generator=self.generator), "random numbers"),
+    (lambda _, h: h if random.random() < 0.5 else -h, "side effect"),
+    (lambda _, h: h * np.random.rand(), "side effect"),
+    (lambda self, h: h * self.numpy.random(), "side effect"),
+    (lambda _, h: h if (h[:, 0] > 0)[0] else -h, "getitem"),
+    (lambda _, h: h * h.tolist()[0][0], "tolist"),
+    (lambda _, h: h + torch.from_numpy(h.detach().numpy()), "numpy|NumPy"),
+    (lambda _, h: (10 * h).long() / 10 + h, "int64"),
+    (lambda _, h: h.half().float(), "rounds to torch.float16"),
+    (lambda _, h: Doubled.apply(h), "autograd.Function"),
+    (lambda _, h: Doubled.apply(h[:, :2]).repeat(1, 2), "autograd.Function"),
+    (lambda _, h: scripted(h), "TorchScript"),
+    (lambda _, h: (h.register_hook(torch.neg), h)[1], "register_hook"),
+    (lambda self, h: h * self.total.add_(1).item(), "add_"),
+    (lambda self, h: self.spectral(h), "in place"),
+    (lambda self, h: self.log.append(h) or h, "side effect"),
+    (lambda self, h: h * (1 + next(self.counter) // 4), "side effect"),
+    (counts, "side effect"),
+    (counts_globally, "side effect"),
+    (counts_in_numpy, "side effect"),
+    (without_grad, "grad mode"),
+    (edits_a_view, "mul_"),
+    (assigns, "setitem"),
+]
+
+
+@pytest.mark.parametrize("quirk, cause", QUIRKS)
+def test_what_cannot_be_fused_runs_as_the_loop(quirk, cause):
+    def run(function):
+        global calls
+        calls = 0
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        cell, input = Quirky(quirk), torch.randn(6, 4, 4, requires_grad=True)
+        results = with_gradients(function, cell, input, torch.randn(4, 4))
+        return results, cell.state_dict(), cell.count, len(cell.log), torch.rand(1)
+
+    with pytest.warns(UserWarning, match=cause) as caught:
+        actual = run(scan)
+    assert [warning.filename for warning in caught] == [__file__.replace("scan/test_scan_contract", "support/own_cells")]
+    torch.testing.assert_close(actual, run(loop))
+
+
+def test_a_hook_that_records_sees_every_step():
+    (cell, input, state), seen = problem("LSTM"), []
+    fused(cell, input, state)
+    cell.hh.register_forward_hook(lambda _, given, result: seen.append(result))
+    with pytest.warns(UserWarning, match="side effect"):
+        scan(cell, input, state)
+    assert len(seen) == len(input)
+
+
+def test_never_stale():
+    class Cell(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.leak, self.act = nn.Linear(4, 4), 0.5, torch.tanh
+            self.mask = torch.ones(3, 4)
+
+        def forward(self, x, h):
+            return self.leak * h + self.act(self.linear(h * self.mask) + x) * (1 if self.training else scale)
+
+    cell, scale, input, state = Cell(), 2, torch.randn(5, 3, 4), torch.randn(3, 4)
+    changes = [
+        lambda: None,
+        lambda: cell.linear.weight.data.mul_(2),
+        lambda: setattr(cell, "leak", 0.25),
+        lambda: setattr(cell, "leak", nn.Parameter(torch.rand(4))),
+        lambda: setattr(cell, "act", nn.PReLU()),
+        lambda: setattr(cell, "mask", torch.rand(3, 4) < 0.5),
+        lambda: parametrizations.weight_norm(cell.linear),
+        lambda: cell.linear.register_forward_hook(lambda *given: given[2].sin()),
+        cell.eval,
+    ]
+    for change in changes:
+        change()
+        assert_scans_as_the_loop(cell, input, state)
+    scale = 3
+    assert_scans_as_the_loop(cell, input, state)
+
+
+def test_captured_tensors_get_their_gradients_even_if_they_are_the_state():
+    input, state, context = (torch.randn(shape, requires_grad=True) for shape in ((5, 3, 4), (3, 4), (3, 4)))
+    derived = context.tanh()
+
+    def cell(x, pair):
+        return torch.sin(x + pair[1] * derived + state + input[0]), pair[0]
+
+    run = lambda f: torch.autograd.grad(f(cell, input, (state, state))[0].sum(), [input, state, context], retain_graph=True)  # noqa: E731
+    torch.testing.assert_close(run(fused), run(loop))
+
+
+def test_named_tuples_and_more_axes():
+    Pair = namedtuple("Pair", "fast slow")
+    input, state = torch.randn(5, 3, 2, 4, requires_grad=True), Pair(torch.randn(3, 2, 4), torch.randn(3, 2, 1))
+
+    def cell(x, s):
+        return Pair(torch.tanh(x + s.fast * s.slow), s.fast.mean(-1, keepdim=True))
+
+    assert_scans_as_the_loop(cell, input, state)
+    assert type(fused(cell, input, state)[1]) is Pair
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"input": torch.zeros(7, 4)}, ValueError, r"shape \(T, B, I\), got \(7, 4\)"),
+        ({"input": torch.zeros(0, 3, 4)}, ValueError, "at least one step"),
+        ({"input": torch.zeros(7, 3, 5)}, RuntimeError, r"an input of shape \(3, 5\)"),
+        ({"state": torch.zeros(2, 6)}, ValueError, r"shape \(3, H\), got \(2, 6\)"),
+        ({"state": torch.zeros(3, 5)}, RuntimeError, r"a state of \(3, 5\)"),
+        ({"state": torch.zeros(3, 1)}, ValueError, r"took \(3, 1\) as a Tensor, and returned \(3, 6\)"),
+        ({"state": None}, TypeError, "state must be a tensor or a tuple"),
+        ({"cell": lambda x, h: (h, h)}, ValueError, "as a tuple"),
+        ({"cell": lambda x, h: None}, TypeError, "the cell's result"),
+        ({"lengths": [1, 2]}, ValueError, "lengths must have shape"),
+        ({"lengths": [1, 2, 8]}, ValueError, "lengths must lie between"),
+        ({"mask": torch.ones(3, 7)}, ValueError, r"mask must have the input's shape less its last axis, \(7, 3\)"),
+        ({"reset": torch.full((7, 3), 2)}, ValueError, "reset must be bool"),
+    ],
+)
+def test_errors(change, error, message):
+    cell, input, state = problem("MinGRU" if "Tensor, and" in message else "GRU", dtype=torch.float32)
+    with pytest.raises(error, match=message):
+        scan(**{"cell": cell, "input": input, "state": state} | change)
+
+
+def test_an_empty_batch():
+    output, h = fused(*problem("GRU", batch=0))
+    assert (output.shape, h.shape) == ((7, 0, 6), (0, 6))
+
+
+@pytest.mark.parametrize("victim", range(3))
+def test_freed_memory_is_refused(victim):
+    cell, input, state = problem("GRU")
+    output, _ = fused(cell, input, state)
+    [input, cell.u, cell.w][victim].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage"):
+        output.sum().backward()
+
+
+def test_the_output_may_be_edited_but_not_the_saved_input():
+    cell, input, state = problem("GRU")
+    edited = lambda *given: fused(*given)[0].mul_(2)  # noqa: E731
+    torch.testing.assert_close(
+        with_gradients(edited, cell, input, state), with_gradients(lambda *given: 2 * loop(*given)[0], cell, input, state)
+    )
+    output, _ = fused(cell, features := input * 1, state)
+    features.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
+
+
+def test_compiled_and_checkpointed_calls_are_fused():
+    cell, input, state = problem("LSTM")
+    compiled = torch.compile(lambda *given: scan(*given), backend="aot_eager")
+    for run in (compiled, lambda *given: checkpoint(fused, *given, use_reentrant=False)):
+        with torch.profiler.profile() as profile:
+            assert_scans_as_the_loop(cell, input, state, run=run)
+        assert "fused_rnn::run_program" in {event.name for event in profile.events()}
+
+
+def test_transforms_and_exports_get_the_loop():
+    cell, input, state = problem("GRU", 3)
+
+    class Model(nn.Module):
+        def __init__(self, run):
+            super().__init__()
+            self.cell, self.run = cell, run
+
+        def forward(self, input):
+            return self.run(self.cell, input, state.detach())[0]
+
+    tools = [
+        torch.func.jacrev,
+        torch.func.jacfwd,
+        lambda model: lambda x: torch.autograd.functional.jacobian(model, x, vectorize=True),
+        lambda model: lambda x: torch.vmap(model)(torch.stack([x, -x])),
+        lambda model: torch.export.export(model, (input.flip(0).detach(),)).module(),
+    ]
+    for tool in tools:
+        torch.testing.assert_close(tool(Model(fused))(input), tool(Model(loop))(input))
+
+
+def test_threads():
+    problems = [problem(name) for name in ("LSTM", "GRU", "Deep", "SRU")] * 3
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda given: with_gradients(scan, *given), problems))
+    torch.testing.assert_close(results, [with_gradients(loop, *given) for given in problems])
+
+
+def test_explain():
+    text = explain(*problem("TextbookGRU"))
+    assert "Fused" in text and "3 products of the input" in text and "3 products" in text.split("each step")[1]
+    assert "cumsum" in explain(lambda x, h: h.cumsum(1), torch.zeros(2, 3, 4), torch.zeros(3, 4))
