@@ -12,7 +12,7 @@ from .. import _torch, reference
 from .._torch import may_autocast
 from . import axes, kernels
 from .call import FIRST_WEIGHT, Call, in_slots
-from .checks import autocast_dtype, check_call, check_storage, holds_values
+from .checks import autocast_dtype, check_call, check_storage, have_storage, holds_values
 from .dtypes import autocast
 from .saved import Parts, put_together, take_apart
 from .schema import CELLS, SAVE, SINGLE_STEP
@@ -123,15 +123,7 @@ def _asked_for(ctx: Any, needs: Sequence[bool], operands: Sequence[Tensor | None
 
 def _must_be_differentiable(incoming: Sequence[Tensor | None]) -> bool:
     """create_graph=True, or gradients that carry tangents or are batched, and so have no storage."""
-    if is_grad_enabled() or _torch.is_transformed():
-        return True
-    try:
-        for gradient in () if is_compiling() else incoming:
-            if gradient is not None:
-                gradient.untyped_storage()
-    except NotImplementedError:
-        return True
-    return False
+    return is_grad_enabled() or _torch.is_transformed() or not (is_compiling() or have_storage(incoming))
 
 
 def _reference_gradients(

@@ -38,6 +38,17 @@ def check_storage(tensor: Tensor, name: str = "a tensor") -> Tensor:
     return tensor
 
 
+def have_storage(tensors: Sequence[Tensor | None]) -> bool:
+    """Batched gradients have none."""
+    try:
+        for tensor in tensors:
+            if tensor is not None:
+                tensor.untyped_storage()
+    except NotImplementedError:
+        return False
+    return True
+
+
 def check_length_range(lengths: Tensor, steps: int) -> None:
     outside = lengths[(lengths < 0) | (lengths > steps)]
     if outside.numel():

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.checks import check_storage
+from .. import _torch
+from .._ops.checks import check_storage, have_storage
 from .._ops.kernels import call_op
 from .adjoint import choose_record, differentiate
 from .encode import Program, encode
+from .evaluate import evaluate
 from .graph import Node, Recurrence, join, operands_of
 
 _run_program = torch.ops.fused_rnn.run_program.default
@@ -93,6 +95,7 @@ class _Recur(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @_torch.compiled_only_inline
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         kernel, (steps, batch, reverse), shapes = ctx.settings
         *operands, record = ctx.saved_tensors
@@ -100,7 +103,9 @@ class _Recur(torch.autograd.Function):
         if any(present := tuple(gradient is not None for gradient in incoming)):
             adjoint, result_of = kernel.adjoint(present)
             unused = [None] * (kernel.recurrence.operand_count - len(operands))
-            results = adjoint([*operands, *unused, record, *incoming], (steps, batch, not reverse))
+            operands, extent = [*operands, *unused, record, *incoming], (steps, batch, not reverse)
+            is_plain = not _torch.is_transformed() and have_storage(incoming)
+            results = adjoint(operands, extent) if is_plain else evaluate(adjoint.recurrence, operands, *extent)
             for operand, result in result_of.items():
                 gradients[operand] = results[result].sum_to_size(shapes[operand])
         return None, None, *gradients

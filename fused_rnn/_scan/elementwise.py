@@ -17,14 +17,15 @@ _KINKED: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "clamp_min": lambda x: x.clamp_min(-3),
     "clamp by tensors": lambda x: x.clamp(torch.tensor(-3.0, device="cpu")),
     "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
 }
 
 
 @cache
 def _slope_at(name: str, corner: float) -> float:
-    """torch's versions differ in the side that they take at these corners."""
+    """torch's versions differ in the side that they take at these corners, and in how they round a sixth."""
     with torch.inference_mode(False), torch.enable_grad():
-        x = torch.tensor(corner, dtype=torch.float32, device="cpu", requires_grad=True)
+        x = torch.tensor(corner, dtype=torch.float64, device="cpu", requires_grad=True)
         return float(torch.autograd.grad(_KINKED[name](x), x)[0])
 
 
@@ -47,8 +48,6 @@ def _power(input: Term, exponent: Term) -> Node:
             return _power(lanes("sqrt", input), 2 * exponent)
         if exponent in range(-8, 9):
             return reduce(mul, [input if exponent > 0 else 1 / input] * abs(int(exponent)))
-    if not isinstance(input, Node) and input > 0 and input != 1:
-        return lanes("exp", exponent * math.log(input))
     return lanes("pow", input, exponent)
 
 
@@ -68,7 +67,8 @@ def _hardtanh(input: Node, min_val: float = -1.0, max_val: float = 1.0) -> Node:
 
 
 def _hardsigmoid(input: Node) -> Node:
-    return (_hardtanh(input, -3, 3) + 3) / 6
+    clamped = _hardtanh(input, -3, 3)
+    return (detach(clamped) + 3) / 6 + (clamped - detach(clamped)) * _slope_at("hardsigmoid", 0)
 
 
 def _hardswish(input: Node) -> Node:

@@ -19,6 +19,7 @@ from .tape import Tape
 from .translate import Step, translate
 
 Tensors = Sequence[Tensor]
+_RANDOM = ("rand", "dropout", "bernoulli", "normal", "multinomial", "gumbel", "poisson", "rrelu")
 
 
 class Loop(NamedTuple):
@@ -57,7 +58,7 @@ def run_loop(loop: Loop) -> tuple[Tensors, Tensors]:
         return _in_python(loop, cuts, None)
     first, fused = try_first_step(loop, cuts)
     if isinstance(fused, str):
-        warnings.warn(f"fused_rnn runs this cell in a Python loop, since it {fused}", stacklevel=2)
+        warnings.warn(f"fused_rnn runs this cell in a Python loop, since it {fused}", stacklevel=3)
         return _in_python(loop, cuts, first)
 
     steps, batch = loop.inputs[0].shape[:2]
@@ -99,7 +100,7 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
     if tape.objection:
         return first, tape.objection
     if not all(map(torch.equal, generators, _generator_states(device))):
-        names = [entry.name for entry in tape.entries if "rand" in entry.name or "dropout" in entry.name]
+        names = [name for name in tape.names if name.startswith(_RANDOM)]
         return first, f"draws random numbers at each step{f', with {names[0]}' if names else ''}"
     if surroundings.have_changed():
         return first, "has a side effect at each step: it changes an attribute, a variable or a container"

@@ -99,11 +99,11 @@ def _shaped_like(state: Any, parts: Tensors) -> Any:
 def _call_cell(cell: Cell, like: Any, inputs: Tensors, state: Tensors) -> Tensors:
     try:
         result = cell(inputs[0], _shaped_like(like, state))
-    except RuntimeError as error:
-        if type(error) is not RuntimeError:
+    except (RuntimeError, ValueError) as error:
+        if type(error) not in (RuntimeError, ValueError):
             raise
         shapes = f"an input of shape {tuple(inputs[0].shape)} and a state of {_describe(state)}"
-        raise RuntimeError(f"the cell failed on {shapes}: {error}") from error
+        raise type(error)(f"the cell failed on {shapes}: {error}") from error
     new = _parts(result, "the cell's result")
     if isinstance(result, Tensor) != isinstance(like, Tensor) or [t.shape for t in new] != [t.shape for t in state]:
         raise ValueError(

@@ -31,6 +31,7 @@ class Entry(NamedTuple):
     results: tuple[Slot, ...]
 
 
+_new: Any = tuple.__new__  # a third of the time of a NamedTuple's own constructor
 _METADATA = {"shape", "size", "dim", "ndim", "ndimension", "len", "numel", "dtype", "device", "layout"}
 _METADATA |= {"is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_nested", "is_sparse", "is_meta"}
 _METADATA |= {"untyped_storage"}  # our own checks ask for it
@@ -76,6 +77,7 @@ class Tape(TorchFunctionMode):
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()
         self.entries: list[Entry] = []
+        self.names: list[str] = []  # of every function called, on constants too
         self.tensors: list[Tensor] = []  # by number. Holding them keeps their ids apart
         self.foreign: list[Tensor] = []  # those that no function here has made
         self.objection = ""  # why the step cannot stand for all steps
@@ -106,16 +108,20 @@ class Tape(TorchFunctionMode):
         if function in DECOMPOSITIONS:
             with self:
                 return DECOMPOSITIONS[function](*args, **kwargs)
+        self.names.append(name)
         self._varies = False
-        arguments = self._encode(args)
+        arguments = (tuple, *map(self._encode, args))
         keywords = tuple([(key, self._encode(value)) for key, value in kwargs.items()]) if kwargs else ()
         varies = self._varies and name not in _FACTORIES
         if name in _ADAPTERS:
             varies = arguments[1].varies
         result = function(*args, **kwargs)
 
-        returned = result if isinstance(result, tuple | list) else (result,)
-        results = tuple([self._add(part, varies) for part in returned if isinstance(part, Tensor)])
+        results: tuple[Slot, ...] = ()
+        if isinstance(result, Tensor):
+            results = (self._add(result, varies),)
+        elif isinstance(result, tuple | list):
+            results = tuple([self._add(part, varies) for part in result if isinstance(part, Tensor)])
         if kwargs.get("inplace"):
             name += "_"
         if "generator" in kwargs:
@@ -125,7 +131,7 @@ class Tape(TorchFunctionMode):
         elif varies and torch.is_grad_enabled() != self._grad_enabled:
             self.objection = f"calls {name} in an autograd.Function or with another grad mode"
         elif varies:
-            self.entries.append(Entry(name, arguments, keywords, results))
+            self.entries.append(_new(Entry, (name, arguments, keywords, results)))
         return result
 
     def _owns(self, arguments: tuple[Any, ...]) -> bool:
@@ -135,13 +141,13 @@ class Tape(TorchFunctionMode):
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
             self.objection = f"uses a {type(tensor).__name__} that is not an ordinary dense tensor"
             return Slot(-1, torch.Size(), tensor.dtype, varies)
-        slot = self._slots[id(tensor)] = Slot(len(self.tensors), tensor.shape, tensor.dtype, varies)
+        slot = self._slots[id(tensor)] = _new(Slot, (len(self.tensors), tensor.shape, tensor.dtype, varies))
         self.tensors.append(tensor)
         return slot
 
     def _encode(self, value: Any) -> tuple[Any, ...]:
-        if isinstance(value, Tensor):
-            slot = self.slot_of(value)
+        if (slot := self._slots.get(id(value))) or isinstance(value, Tensor):
+            slot = slot or self.slot_of(value)
             self._varies |= slot.varies
             return slot
         if isinstance(value, tuple | list):

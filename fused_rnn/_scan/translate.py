@@ -93,6 +93,8 @@ class _Translator:
         result = entry.results[0]
         if not (result.dtype.is_floating_point or (result.dtype == torch.bool and name not in ARITHMETIC)):
             raise Unfusable(f"makes a tensor of {result.dtype}, with {name}")
+        if not (name in (*ARITHMETIC, *LOGIC, *_CASTS, *REARRANGERS) or self.method_for(name)):
+            raise Unfusable(f"calls {name}, which scan does not know")
         if any(not slot.shape or slot.shape[0] != self.batch or 0 in slot.shape for slot in entry.results):
             raise Unfusable(f"loses the batch as the first axis, with {name}")
         try:
@@ -116,9 +118,10 @@ class _Translator:
             return [self.cast(arguments[0], result.dtype)]
         if name in REARRANGERS:
             return rearrange(name, arguments, keywords, entry.results, lambda s: self.broadcast(s, s.shape))
-        if method := getattr(self, f"call_{name.removeprefix('linalg_')}", None):
-            return [method(*arguments, **keywords)]
-        raise Unfusable(f"calls {name}, which scan does not know")
+        return [self.method_for(name)(*arguments, **keywords)]
+
+    def method_for(self, name: str) -> Any:
+        return getattr(self, f"call_{name.removeprefix('linalg_')}", None)
 
     def operand(self, slot: Slot, shape: tuple[int, ...], is_matrix: bool = False) -> int:
         if slot.dtype.is_complex:

@@ -82,7 +82,7 @@ scripted = torch.jit.CompilationUnit("def wave(x):\n  return x.sin()\n").wave
 # Each with the words that its warning must have. The batch is as large as the state, to hide mixed rows.
 QUIRKS = [
     (lambda _, h: h.cumsum(1), "cumsum"),
-    (lambda _, h: h - h.mean(0), "mean"),
+    (lambda _, h: h - h.mean(0), "mixes the rows"),
     (lambda _, h: h - h.mean(), "mean"),
     (lambda _, h: h - h.mean(1), "mixes the rows"),
     (lambda _, h: h.softmax(0), "mixes the rows"),
@@ -93,7 +93,8 @@ QUIRKS = [
     (lambda _, h: h @ h, "fixed matrix"),
     (lambda self, h: self.linear.weight @ h, "from the left"),
     (lambda _, h: h[:, torch.tensor([1, 0, 3, 2])], "indexes by a tensor"),
-    (lambda self, h: self.norm(h), "batch_norm"),
+    (lambda self, h: self.norm(h), "in place"),
+    (lambda self, h: F.batch_norm(h, None, None, training=True), "batch_norm"),
     (lambda _, h: F.dropout(h, 0.5), "random numbers at each step, with dropout"),
     (lambda _, h: h + torch.randn_like(h), "with randn_like"),
     (lambda _, h: h + torch.randn(4), "random numbers at each step, with randn"),
@@ -206,7 +207,7 @@ def test_named_tuples_and_more_axes():
         ({"input": torch.zeros(0, 3, 4)}, ValueError, "at least one step"),
         ({"input": torch.zeros(7, 3, 5)}, RuntimeError, r"an input of shape \(3, 5\)"),
         ({"state": torch.zeros(2, 6)}, ValueError, r"shape \(3, H\), got \(2, 6\)"),
-        ({"state": torch.zeros(3, 5)}, RuntimeError, r"a state of \(3, 5\)"),
+        ({"state": torch.zeros(3, 5)}, ValueError, r"a state of \(3, 5\)"),
         ({"state": torch.zeros(3, 1)}, ValueError, r"took \(3, 1\) as a Tensor, and returned \(3, 6\)"),
         ({"state": None}, TypeError, "state must be a tensor or a tuple"),
         ({"cell": lambda x, h: (h, h)}, ValueError, "as a tuple"),

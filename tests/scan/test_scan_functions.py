@@ -46,10 +46,10 @@ def assert_matches(cell, input, state):
     """Within a few roundings of float64's result. Near a zero of the function, those of its terms count."""
     results = with_gradients(fused, cell, input.requires_grad_(), state.requires_grad_())
     wide = [tensor.detach().double().requires_grad_() for tensor in (input, state)]
-    eps = torch.finfo(input.dtype).eps
+    eps = torch.finfo(input.dtype).eps * (4 if input.dtype == torch.float64 else 1)  # there torch errs too
     for found, expected in zip(results, with_gradients(loop, cell, *wide), strict=True):
         expected = [part.to(input.dtype) for part in expected]
-        torch.testing.assert_close(list(found), expected, rtol=64 * eps, atol=8 * eps, equal_nan=True)
+        torch.testing.assert_close(list(found), expected, rtol=16 * eps, atol=8 * eps, equal_nan=True)
 
 
 @each(UNARY)
@@ -72,7 +72,7 @@ def test_of_whole_rows(expression, device):
     input, state, w = (torch.randn(shape, dtype=torch.float64, device=device) for shape in ((3, 4, 6), (4, 6), (6, 6)))
     function = function_of(expression, w=w.requires_grad_())
     cell = lambda x, h: function(x + h, None) + 0.1 * x  # noqa: E731
-    assert_scans_as_the_loop(cell, input.requires_grad_(), state.requires_grad_(), w, order=1 if "group" in expression else 2)
+    assert_scans_as_the_loop(cell, input.requires_grad_(), state.requires_grad_(), w, order=2)
 
 
 @pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "sin", "cos", "erf", "sqrt", "round"])

@@ -49,6 +49,7 @@ def with_gradients(run, cell, input, state, *others, order=1, **keywords):
     for left in reversed(range(order)):
         weighted = [part.flatten() * torch.arange(part.numel()).cos().to(part) for part in found[-1]]
         loss = sum(part.sum() for part in weighted)
+        loss = loss + sum(leaf[..., None][..., :0].sin().sum() for leaf in leaves)  # so that there is a graph
         found.append(torch.autograd.grad(loss, leaves, create_graph=left > 0, materialize_grads=True))
     return found
 

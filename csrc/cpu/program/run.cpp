@@ -1,6 +1,7 @@
 #include "cpu/program/run.h"
 
 #include <cstring>
+#include <utility>
 
 #include "cpu/passes/worker.h"
 
@@ -177,6 +178,21 @@ class alignas(128) ProgramWorker {
                                                                         : 0;
       now_[index] = home.moved(row * home.row_stride + t * home.gate_stride);
     }
+    steps_left_ = program_.steps - 1 - step;
+  }
+
+  // The sequences' rows at the next step, for the step's first product to fetch.
+  const Lookahead* take_lookahead() {
+    if (std::exchange(steps_left_, 0) == 0 || plan_.unit_slices > 1) return nullptr;
+    lookahead_.count = 0;
+    for (int index = 0; index < program_.buffer_count && lookahead_.count < int(std::size(lookahead_.spans)); ++index) {
+      const Block& rows = now_[index];
+      const int64_t row_bytes = program_.buffers[index].width * size_;
+      if (rows.gate_stride == 0 || rows.row_stride != row_bytes || row_bytes < 64) continue;
+      const char* next = rows.data + (program_.reverse ? -rows.gate_stride : rows.gate_stride);
+      lookahead_.spans[lookahead_.count++] = {next, rows_ * row_bytes};
+    }
+    return &lookahead_;
   }
 
   void run_stage(int index, int64_t rows, bool backwards) {
@@ -194,7 +210,8 @@ class alignas(128) ProgramWorker {
                        .a = at(stage.a),
                        .rows = rows,
                        .bias = stage.bias ? at(stage.bias).from_unit(own.begin).data : nullptr,
-                       .backwards = backwards && !stage.hoisted});
+                       .backwards = backwards && !stage.hoisted,
+                       .lookahead = stage.hoisted ? nullptr : take_lookahead()});
     } else {
       matrix.bind(at(stage.b), {rows, stage.width});
       matrix.multiply({.c = at(stage.to).from_row(own.begin),
@@ -214,7 +231,8 @@ class alignas(128) ProgramWorker {
   Block *const homes_, *const now_;  // for each buffer: its first row of all, and at this step
   Matrix* const matrices_;           // for each stage
   char* const registers_;
-  int64_t first_row_ = 0, rows_ = 0;
+  int64_t first_row_ = 0, rows_ = 0, steps_left_ = 0;
+  Lookahead lookahead_;
 };
 
 }  // namespace
