@@ -198,8 +198,9 @@ def test_captured_graphs_are_those_of_torch(name, capture, mode):
     with mode():
         with fused_rnn.enable():
             captured = CAPTURES[capture](model, input)
-        assert ops_of(captured.graph) == ops_of(CAPTURES[capture](model, input).graph)
-        assert_same(captured(input), model(input))
+        expected = CAPTURES[capture](model, input)
+        assert ops_of(captured.graph) == ops_of(expected.graph)
+        assert_identical(captured(input), expected(input))
 
 
 @pytest.mark.filterwarnings("ignore")
