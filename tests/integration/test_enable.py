@@ -212,6 +212,39 @@ def test_export_keeps_a_dynamic_batch_while_on_and_afterwards():
         assert_fused_and_same(lambda program=program: program.module()(input))
 
 
+def test_symbolic_sizes_stay_so_while_on_and_afterwards():
+    def run(input, h, weights):
+        return torch.gru(input, h, weights, True, 1, 0.0, False, False, False)
+
+    def arguments(batch):
+        return (
+            example("GRU", 2, batch),
+            torch.randn(1, batch, 5),
+            list(build(nn, "GRU").state_dict().values()),
+        )
+
+    graphs, other = [], arguments(7)
+    for switch in (nullcontext, fused_rnn.enable, nullcontext):
+        with switch():
+            graphs.append(make_fx(run, tracing_mode="symbolic")(*arguments(4)))
+        assert ops_of(graphs[-1].graph) == ops_of(graphs[0].graph)
+        assert_same(graphs[-1](*other), run(*other))
+
+
+def test_a_subclass_that_handles_ops_itself_gets_torch_s():
+    class Logs(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            seen.add(op.namespace)
+            return super().__torch_dispatch__(op, types, args, kwargs)
+
+    cell, input, seen = build(nn, "GRUCell"), example("GRUCell"), set()
+    with fused_rnn.enable():
+        result = cell(input.as_subclass(Logs))
+    assert seen == {"aten"}
+    assert_identical(result.as_subclass(torch.Tensor), cell(input))
+
+
 @pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "legacy"])
 @pytest.mark.filterwarnings("ignore")
 def test_onnx_export(dynamo, tmp_path):
