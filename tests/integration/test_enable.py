@@ -225,6 +225,8 @@ def test_symbolic_sizes_stay_so_while_on_and_afterwards():
 
     graphs, other = [], arguments(7)
     for switch in (nullcontext, fused_rnn.enable, nullcontext):
+        if switch is fused_rnn.enable:
+            torch.ops.aten.gru.input._dispatch_cache.clear()  # as in a process that has captured nothing yet
         with switch():
             graphs.append(make_fx(run, tracing_mode="symbolic")(*arguments(4)))
         assert ops_of(graphs[-1].graph) == ops_of(graphs[0].graph)
