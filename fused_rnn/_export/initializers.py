@@ -48,7 +48,12 @@ def _fold_weights(node: Any, *_: Any) -> None:
         if name not in node.graph.initializers:
             tensor = ir.tensor(array, name=name)
             node.graph.register_initializer(
-                ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+                ir.Value(
+                    name=name,
+                    shape=ir.Shape(array.shape),
+                    type=ir.TensorType(tensor.dtype),
+                    const_value=tensor,
+                )
             )
         node.replace_input_with(index, node.graph.initializers[name])
 
