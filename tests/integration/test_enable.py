@@ -223,14 +223,15 @@ def test_symbolic_sizes_stay_so_while_on_and_afterwards():
             list(build(nn, "GRU").state_dict().values()),
         )
 
-    graphs, other = [], arguments(7)
+    graphs, other, choices = [], arguments(7), torch.ops.aten.gru.input._dispatch_cache
     for switch in (nullcontext, fused_rnn.enable, nullcontext):
         if switch is fused_rnn.enable:
-            torch.ops.aten.gru.input._dispatch_cache.clear()  # as in a process that has captured nothing yet
+            choices.clear()  # as in a process that has captured nothing yet
         with switch():
             graphs.append(make_fx(run, tracing_mode="symbolic")(*arguments(4)))
         assert ops_of(graphs[-1].graph) == ops_of(graphs[0].graph)
         assert_same(graphs[-1](*other), run(*other))
+    assert callable(choices[torch.DispatchKey.AutogradCPU])  # Python's decomposition once more
 
 
 def test_a_subclass_that_handles_ops_itself_gets_torch_s():
