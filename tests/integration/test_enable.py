@@ -198,8 +198,9 @@ def test_captured_graphs_are_those_of_torch(name, capture, mode):
     with mode():
         with fused_rnn.enable():
             captured = CAPTURES[capture](model, input)
-        assert ops_of(captured.graph) == ops_of(CAPTURES[capture](model, input).graph)
-        assert_same(captured(input), model(input))
+        expected = CAPTURES[capture](model, input)
+        assert ops_of(captured.graph) == ops_of(expected.graph)
+        assert_identical(captured(input), expected(input))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -209,6 +210,42 @@ def test_export_keeps_a_dynamic_batch_while_on_and_afterwards():
         with switch():
             program = torch.export.export(model, (example("GRU", 2),), dynamic_shapes=({1: Dim("batch")},))
         assert_fused_and_same(lambda program=program: program.module()(input))
+
+
+def test_symbolic_sizes_stay_so_while_on_and_afterwards():
+    def run(input, h, weights):
+        return torch.gru(input, h, weights, True, 1, 0.0, False, False, False)
+
+    def arguments(batch):
+        return (
+            example("GRU", 2, batch),
+            torch.randn(1, batch, 5),
+            list(build(nn, "GRU").state_dict().values()),
+        )
+
+    graphs, other, choices = [], arguments(7), torch.ops.aten.gru.input._dispatch_cache
+    for switch in (nullcontext, fused_rnn.enable, nullcontext):
+        if switch is fused_rnn.enable:
+            choices.clear()  # as in a process that has captured nothing yet
+        with switch():
+            graphs.append(make_fx(run, tracing_mode="symbolic")(*arguments(4)))
+        assert ops_of(graphs[-1].graph) == ops_of(graphs[0].graph)
+        assert_same(graphs[-1](*other), run(*other))
+    assert callable(choices[torch.DispatchKey.AutogradCPU])  # Python's decomposition once more
+
+
+def test_a_subclass_that_handles_ops_itself_gets_torch_s():
+    class Logs(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            seen.add(op.namespace)
+            return super().__torch_dispatch__(op, types, args, kwargs)
+
+    cell, input, seen = build(nn, "GRUCell"), example("GRUCell"), set()
+    with fused_rnn.enable():
+        result = cell(input.as_subclass(Logs))
+    assert seen == {"aten"}
+    assert_identical(result.as_subclass(torch.Tensor), cell(input))
 
 
 @pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "legacy"])
