@@ -29,7 +29,16 @@ CXX_FLAGS = [
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"]
 # Only these files may hold the wider instructions; cpu/instruction_set.cpp chooses among them at run time.
-X86_FLAGS = {"avx2.cpp": AVX2, "avx512.cpp": AVX512, "avx512_bf16.cpp": [*AVX512, "-mavx512bf16"]}
+ISA_FLAGS = {
+    "x86_64": {
+        "avx2.cpp": AVX2,
+        "avx_vnni.cpp": [*AVX2, "-mavxvnni"],
+        "avx512.cpp": AVX512,
+        "avx512_vnni.cpp": [*AVX512, "-mavx512vnni"],
+        "avx512_bf16.cpp": [*AVX512, "-mavx512bf16"],
+    },
+    "aarch64": {"sdot.cpp": ["-march=armv8.2-a+dotprod"]},
+}.get(platform.machine(), {}) | {"portable.cpp": []}
 
 
 def extension(name: str, sources: list[Path], **options: Any) -> Extension:
@@ -46,11 +55,10 @@ def extension(name: str, sources: list[Path], **options: Any) -> Extension:
 
 
 def cpu_extension() -> Extension:
-    is_x86 = platform.machine() == "x86_64"
     sources = [
         path
         for path in [*SOURCE.glob("cpu/**/*.cpp"), *SOURCE.glob("binding/**/*.cpp")]
-        if not path.name.startswith("cuda") and (is_x86 or path.name not in X86_FLAGS)
+        if not path.name.startswith("cuda") and (path.parent.name != "isa" or path.name in ISA_FLAGS)
     ]
     return extension("fused_rnn._C", sources, extra_compile_args=list(CXX_FLAGS))
 
@@ -118,7 +126,7 @@ class Build(BuildExtension):
         def compile_by_flags(sources: list[str], extra_postargs: list[str], **options: Any) -> list[str]:
             groups: dict[tuple[str, ...], list[str]] = {}
             for source in sources:
-                groups.setdefault(tuple(X86_FLAGS.get(Path(source).name, ())), []).append(source)
+                groups.setdefault(tuple(ISA_FLAGS.get(Path(source).name, ())), []).append(source)
             objects = []
             for number, (flags, group) in enumerate(groups.items()):
                 # A folder each, or ninja would forget one group's headers while it builds the next.

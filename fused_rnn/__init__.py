@@ -5,6 +5,7 @@ from ._nn.cells import GRUCell, LSTMCell, RNNCell
 from ._nn.convert import convert, revert
 from ._nn.explain import explain
 from ._nn.layers import GRU, LSTM, RNN
+from ._nn.quantize import quantize
 from ._nn.stream import Stream
 from ._ops import registration as _registration  # noqa: F401
 
@@ -20,6 +21,7 @@ __all__ = [
     "convert",
     "explain",
     "functional",
+    "quantize",
     "reference",
     "revert",
 ]

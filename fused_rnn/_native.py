@@ -20,7 +20,7 @@ except ModuleNotFoundError as error:
     raise ImportError("fused_rnn's kernels are not built: run `pip install .` in the checkout") from error
 
 DTYPES = {getattr(torch, name): dtype for name, dtype in _C.DType.__members__.items()}
-_ALL_INSTRUCTION_SETS = ["avx512_bf16", "avx512", "avx2", "portable"]
+_ALL_INSTRUCTION_SETS = ["avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "sdot", "portable"]
 
 
 def instruction_sets() -> list[str]:
@@ -48,6 +48,7 @@ def _apply_overrides() -> None:
         "chunk_steps",
         "block_rows",
         "wavefront_threads",
+        "narrow",
     )
     available, name = _C.instruction_sets(), active_instruction_set()
     if name not in available:
@@ -68,6 +69,7 @@ def force_plan(
     chunk_steps: int | None = None,
     block_rows: int | None = None,
     wavefront_threads: int | None = None,
+    narrow: bool | None = None,
 ) -> Iterator[None]:
     """Overrides fields of csrc/cpu/plan/plan.h's Plan, in every thread. For tests and tuning."""
     given = {name: value for name, value in locals().items() if value is not None}

@@ -54,6 +54,7 @@ constexpr int kHost = -1, kOtherDevice = -2;  // a CUDA device is its index
 struct Array {
   bool present = false;
   bool in_storage = true;  // false for a view into memory that has been freed or shrunk
+  bool is_packed = false;  // a weight whose data is a cpu::PackedMatrix
   Element element = Element::other;
   int device = kHost;
   void* data = nullptr;

@@ -68,6 +68,8 @@ Layer Stack::layer(int64_t index, void* saved) const {
     const Array& weight = given.weights[position];
     layer.directions[direction].weights[which] = {weight.data, weight.dtype(), 0,
                                                   weight.shape[weight.dim() - 1], 1};
+    if (weight.is_packed)
+      layer.directions[direction].packed[which] = static_cast<const cpu::PackedMatrix*>(weight.data);
   });
   for (int d = 0; d < spec_.directions; ++d) {
     Direction& direction = layer.directions[d];

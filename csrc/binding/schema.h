@@ -39,7 +39,9 @@ enum Flag : int64_t {
   kAllowTf32 = 256,
   kSingleStep = 512,  // a Cell class's call: one step of one layer in one direction
   kBatchFirst = 1024,
-  kAllFlags = 2047,
+  kCpuTf32 = 2048,  // what the products of a float32 layer may round to on the CPU. kAllowTf32 is CUDA's
+  kCpuBfloat16 = 4096,
+  kAllFlags = 8191,
 };
 
 constexpr const char* kForwardSchema =

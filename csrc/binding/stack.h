@@ -65,6 +65,7 @@ class Stack {
   friend class StackBackward;
 
   void check_weights();
+  void check_packed_weights();
   void check_sequence();
   void check_states() const;
   void expect_result(const Array& array, const char* name, int result) const;

@@ -15,6 +15,7 @@ class StackBackward {
   StackBackward(const Stack& stack, const Array& saved, Results& given, std::span<const int64_t> needs,
                 Allocate allocate)
       : stack_(stack), saved_(saved.data), given_(given) {
+    if (stack.arguments_.weights[0].is_packed) fail("packed weights serve only inference");
     for (int result = 0; result < kResultCount; ++result) {
       stack.axes_.to_kernels(given.arrays[result], result == kOutput);
       stack.expect_result(given.arrays[result], "a result's gradient", result);

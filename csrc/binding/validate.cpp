@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "binding/stack.h"
+#include "cpu/products/packed_matrix.h"
 
 namespace fused_rnn::binding {
 namespace {
@@ -32,7 +33,11 @@ Spec make_spec(int64_t cell, int64_t flags, DType dtype, int64_t input_size, int
                   .bias = bool(flags & kBias),
                   .projection = bool(flags & kProjection),
                   .peephole = bool(flags & kPeepholes),
-                  .layer_norm = bool(flags & kLayerNorm)};
+                  .layer_norm = bool(flags & kLayerNorm),
+                  .precision = dtype != DType::float32 ? Precision::full
+                               : flags & kCpuTf32      ? Precision::tf32
+                               : flags & kCpuBfloat16  ? Precision::bfloat16
+                                                       : Precision::full};
   bool known = false;
   for_cells([&](int number, const auto& row) {
     if (number != cell) return;
@@ -54,6 +59,7 @@ Stack::Stack(Arguments& arguments, bool is_cuda) : arguments_(arguments), is_cud
   axes_.to_kernels(arguments.input, true);
   for (Array& state : arguments.initial) axes_.to_kernels(state, false);
   check_weights();
+  if (std::ranges::any_of(arguments.weights, &Array::is_packed)) check_packed_weights();
   check_sequence();
   check_states();
 }
@@ -88,6 +94,23 @@ void Stack::check_weights() {
       expect(weights[position], WeightName{which, direction, has(kSingleStep) ? -1 : index},
              shape.is_matrix ? Shape{shape.rows, shape.columns} : Shape{shape.columns}, element,
              input.device);
+    });
+  }
+}
+
+// They bring their own precision.
+void Stack::check_packed_weights() {
+  if (has(kSave) || arguments_.weight_element != Element::other) fail("packed weights serve only inference");
+  for (int64_t index = 0; index < layers_; ++index) {
+    for_weights(index, [&](int, int which, int64_t position) {
+      const Array& weight = arguments_.weights[position];
+      if (weight.dim() != 2) return;
+      const auto* matrix = static_cast<const cpu::PackedMatrix*>(weight.data);
+      if (weight.is_packed && position == 0) spec_.precision = matrix->precision();
+      if (!weight.is_packed || matrix->precision() != spec_.precision ||
+          matrix->shape().gates != (which == kWeightHr ? 1 : traits_.gates) ||
+          matrix->shape().gates_apart != (which != kWeightHr && traits_.link == Link::product))
+        fail(kWeights[which].name, " was not packed for this cell, or not as the other matrices were");
     });
   }
 }

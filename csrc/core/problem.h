@@ -43,6 +43,9 @@ enum State : int { kH, kC, kMostStates };
 
 constexpr double kNormEpsilon = 1e-5;
 
+// What the products of a float32 layer may round their operands to, on the CPU.
+enum class Precision : int { full, tf32, bfloat16, int8 };
+
 // What a layer computes, whatever its input.
 struct Spec {
   int cell;     // its row in cells/cells.h
@@ -50,6 +53,7 @@ struct Spec {
   int directions;
   int64_t input_size, hidden_size, output_size;
   bool bias, projection, peephole, layer_norm;
+  Precision precision = Precision::full;
 
   FUSED_INLINE int64_t options() const {
     return bias * kBias | projection * kProjection | peephole * kPeepholes | layer_norm * kLayerNorm;
@@ -89,6 +93,10 @@ enum class Saving : int {
   checkpoints,  // both are in cells/record.h
 };
 
+namespace cpu {
+class PackedMatrix;
+}
+
 struct Direction {
   View weights[kWeightCount];             // unit_stride is 1
   View initial[kMostStates];              // (B, width), any dtype
@@ -98,6 +106,8 @@ struct Direction {
   View final[kMostStates];                // (B, width); may be `initial` itself on the CPU
   View history[kMostStates];              // (T, B, width), zero past a length
   void* saved = nullptr;
+  // For the matrices of a CPU layer that only runs forward: all or none. Their Views are then not read.
+  const cpu::PackedMatrix* packed[kWeightHr + 1] = {};
 };
 
 struct Layer {

@@ -45,10 +45,10 @@ struct Rows {
 };
 
 // The right operand of a product, cut into panels of whole vectors. Depth counts words: one
-// element, or a pair of bfloat16 values.
+// real, or as many narrower values as fill four bytes.
 struct Panels {
   const char* data;
-  int64_t vectors;              // in a panel: at most MatrixKernels::panel_vectors
+  int64_t vectors;              // in a panel: at most MatrixKernels::widest_tile(1)
   int64_t count, tail_columns;  // whole panels, and what is left after them
   int64_t panel_stride, depth_stride;
   const char* tail;  // the last, narrower panel, readable in whole vectors
@@ -67,6 +67,8 @@ struct Lookahead {
   int count = 0;
 };
 
+constexpr int kMostTileRows = 8, kMostLanes = 16;  // of any instruction set
+
 // c = a b + (c, bias or nothing). c and bias are reals; a has the operand type.
 struct Product {
   Block c, a;
@@ -76,7 +78,7 @@ struct Product {
   bool a_transposed = false;            // a's rows run along the depth
   bool backwards = false;               // walk b from its end, where the previous product left the cache
   const char* const* a_rows = nullptr;  // the addresses of a's rows, in place of `a`
-  bool a_is_distant = false;  // each tile prefetches the next one's rows, so a_rows has tile_rows more
+  bool a_is_distant = false;  // each tile prefetches the next one's rows, so a_rows has kMostTileRows more
   const Lookahead* lookahead = nullptr;
 
   FUSED_INLINE const char* a_row(int64_t row) const { return a_rows ? a_rows[row] : a.at(row); }
@@ -97,6 +99,56 @@ struct MatrixKernels {
 
   // Runs multiply-adds on registers alone, and returns the number of floating-point operations.
   double (*spin)(int64_t rounds);
+};
+
+// The depth of an integer operand is cut into blocks, each with a scale of its own. That stands in a few
+// words after the block's values: its trailer.
+struct ScaledDepth {
+  int64_t values, block;  // in all, and in every block but the last
+  int64_t per_word, trailer;
+
+  FUSED_INLINE int64_t words() const {
+    return ceil_div(values, per_word) + ceil_div(values, block) * trailer;
+  }
+};
+
+// The longest blocks. int16's error grows with the root of the length, and here is two thirds of TF32's.
+constexpr int64_t kInt16Block = 512, kInt8Block = 4096;
+
+// `count` float32 rows or columns that run along the depth, to be multiplied by `balance` and rounded.
+struct Rounding {
+  Block to, from;  // a row of `to` has a vector to spare
+  const char* const* from_rows = nullptr;
+  int64_t count;
+  ScaledDepth depth;
+  const float* balance;
+  // int16 only. The scales are multiplied by `gain`. A spread is the share of a block's values that bear its
+  // weight, from 1 / length for a lone outlier up to 1, or 0 if any is not finite. Each gets its lowest.
+  float gain = 1;
+  float* spreads = nullptr;
+
+  FUSED_INLINE const char* row(int64_t row) const { return from_rows ? from_rows[row] : from.at(row); }
+};
+
+// Tiles and panels are shaped as those of the float32 MatrixKernels beside them.
+struct IntegerKernels {
+  int64_t per_word, trailer, longest_block;
+  double speedup;  // over float32
+  void (*multiply)(const Product&, const Panels& b);
+  void (*round_rows)(const Rounding&);
+
+  // int16 only: int8 weights come rounded.
+  void (*round_columns)(const Rounding&, int64_t panel_columns);
+  void (*norms_of_rows)(float* norms, const Block& from, int64_t rows, int64_t columns);
+  // Adds up absolute values, in whole vectors.
+  void (*add_sizes_of_columns)(float* sums, const Block& from, int64_t rows, int64_t columns);
+
+  // Blocks of about one length, in whole vectors.
+  FUSED_INLINE ScaledDepth scaled(int64_t depth) const {
+    const int64_t block =
+        depth <= longest_block ? longest_block : ceil_div(depth, ceil_div(depth, longest_block));
+    return {depth, round_up(block, 32), per_word, trailer};
+  }
 };
 
 // The fields of core/stage.h's Unit, for many units. All reals. `link` also holds `linked`.
@@ -164,5 +216,13 @@ Kernels portable_kernels(DType dtype);
 Kernels avx2_kernels(DType dtype);
 Kernels avx512_kernels(DType dtype);
 Kernels avx512_bf16_kernels(DType dtype);
+
+// int16 for Precision::tf32, and int8. Null for what the instruction set lacks.
+const IntegerKernels* portable_integers(Precision precision);
+const IntegerKernels* sdot_integers(Precision precision);
+const IntegerKernels* avx2_integers(Precision precision);
+const IntegerKernels* avx_vnni_integers(Precision precision);
+const IntegerKernels* avx512_integers(Precision precision);
+const IntegerKernels* avx512_vnni_integers(Precision precision);
 
 }  // namespace fused_rnn::cpu

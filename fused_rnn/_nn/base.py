@@ -11,6 +11,7 @@ from torch.fx.node import map_aggregate
 
 from .._ops import schema
 from .._ops.options import OPTIONS, WITH_WEIGHTS, check_combination, check_option
+from .._ops.packed import PackedWeight
 
 Device = torch.device | str | int | None
 
@@ -109,12 +110,14 @@ class FusedModule(nn.Module):
         )
 
     def _changed_options(self) -> dict[str, Any]:
-        return {
+        changed = {
             name: value for name in self._options if (value := self._option(name)) != OPTIONS[name].default
         }
+        is_quantized = isinstance(vars(self).get(self._weight_names[0]), PackedWeight)
+        return changed | {"quantized": True} if is_quantized else changed
 
     def _lacking_in_torch(self) -> list[str]:
-        lacking = [name for name in self._changed_options() if OPTIONS[name].changes_results]
+        lacking = [name for name in self._changed_options() if name not in OPTIONS or OPTIONS[name].changes_results]
         return lacking if lacking or isinstance(self, _NAMESAKES) else ["its cell"]
 
     def reset_parameters(self) -> None:

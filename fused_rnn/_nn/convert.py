@@ -63,6 +63,10 @@ def revert(model: _Model) -> _Model:
     return model
 
 
+def is_convertible(module: nn.Module) -> bool:
+    return parametrize.type_before_parametrizations(module) in _OURS
+
+
 def _matches(model: nn.Module, counterparts: dict[type, type]) -> list[tuple[str, Any, Any]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")

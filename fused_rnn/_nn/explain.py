@@ -13,23 +13,24 @@ from .._ops import axes, schema
 from .._ops.autograd import needs_gradient
 from .._ops.call import Call
 from .._ops.checks import check_call
-from .._ops.dtypes import under_autocast, with_tf32
+from .._ops.dtypes import under_autocast, with_precision
+from .._ops.packed import PackedWeight
 from .._ops.router import choose_route, run_reference
 from .snapshot import describe
 
 
 def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
     """The kernel plan that `layer(input)` gets here and now, and why. Nothing is run."""
-    call = with_tf32(
-        under_autocast(_with_input(describe(layer), input, getattr(layer, "batch_first", False)))
-    )
+    call = _with_input(describe(layer), input, getattr(layer, "batch_first", False))
+    is_quantized = isinstance(call.weights[0], PackedWeight)
+    call = call if is_quantized else with_precision(under_autocast(call))
     check_call(call)
     if call.batch_sizes is not None:
         steps, batch, tokens = len(call.batch_sizes), int(call.batch_sizes[0]), len(call.input)
     else:
         steps, batch = axes.steps_and_batch(call)
         tokens = steps * batch
-    training = torch.is_grad_enabled() and needs_gradient(call)
+    training = not is_quantized and torch.is_grad_enabled() and needs_gradient(call)
     dtype, device = str(call.input.dtype).removeprefix("torch."), call.input.device
     lines = [
         f"{layer} on {device}, {dtype}, {'training' if training else 'inference'}: "
@@ -45,19 +46,20 @@ def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
     if batch == 0 or device.type == "meta":
         return f"{lines[0]}\nNo kernel runs: there is nothing to compute."
 
+    packed = getattr(call.weights[1], "packed", None)
     for index in range(min(call.layers(), 2)):  # the layers above the first are all alike
         spec = spec_of(call.cell, call.flags, call.input.dtype, *call.layer(index, call.input).sizes())
         if device.type == "cpu" and index == 0:
             threads = torch.get_num_threads()
-            thread_of, window = _C.wavefront(spec, steps, batch, tokens, training, threads, call.layers())
+            thread_of, window, plans = _C.wavefront(spec, steps, batch, tokens, training, threads, call.layers(), packed)
             if thread_of:
-                return "\n".join([lines[0], *_wavefront_plan(thread_of, window)])
+                return "\n".join([lines[0], *_wavefront_plan(thread_of, window), *(f"  layer {k}'s {_products(call, plan)}" for k, plan in enumerate(plans[:2]))])
         many = index == 1 and call.layers() > 2
         lines.append(f"Layers 1 to {call.layers() - 1}:" if many else f"Layer {index}:")
         if device.type == "cuda":
             plan = _cuda_plan(spec, steps, batch, call.flags, training, device.index)
         else:
-            plan = _cpu_plan(spec, steps, batch, tokens, training)
+            plan = _cpu_plan(call, (spec, steps, batch, tokens, training), packed)
         lines += [f"  {line}" for line in plan]
     return "\n".join(lines)
 
@@ -89,9 +91,21 @@ def _wavefront_plan(thread_of: list[int], window: int) -> list[str]:
     ]
 
 
-def _cpu_plan(spec: Any, steps: int, batch: int, tokens: int, training: bool) -> list[str]:
+def _products(call: Call, plan: dict[str, Any]) -> str:
+    full = str(call.input.dtype).removeprefix("torch.")
+    input, recurrent = plan["round_input"] or full, plan["round_recurrent"] or full
+    text = input if input == recurrent else f"{input} for the input, {recurrent} for the state"
+    if "int16" in text:
+        text += ", at TF32's accuracy; rows and weights that a few values dominate run in float32"
+    elif text == "float32" and call.flags & (schema.CPU_TF32 | schema.CPU_BFLOAT16):
+        text += ", since narrower ones would be no faster here"
+    return f"products: {text}"
+
+
+def _cpu_plan(call: Call, workload: tuple[Any, int, int, int, bool], packed: Any) -> list[str]:
+    """The workload is a Spec, steps, batch, tokens and whether it trains."""
     allowed = torch.get_num_threads()
-    plan = _C.plan(spec, steps, batch, tokens, training, allowed)
+    plan = _C.plan(*workload, allowed, packed)
     splits = {
         "direction_teams": "by direction, which needs no waiting",
         "row_teams": "by batch row, which needs no waiting",
@@ -99,7 +113,7 @@ def _cpu_plan(spec: Any, steps: int, batch: int, tokens: int, training: bool) ->
     }
     threads = plan["direction_teams"] * plan["row_teams"] * plan["unit_slices"]
     if threads > 1:
-        gain = _C.plan(spec, steps, batch, tokens, training, 1)["cycles"] / plan["cycles"]
+        gain = _C.plan(*workload, 1, packed)["cycles"] / plan["cycles"]
         how = "; ".join(f"{plan[key]} {reason}" for key, reason in splits.items() if plan[key] > 1)
         why = f"{how} (an estimated {gain:.1f} times one thread's speed)"
     elif not _C.has_openmp:
@@ -110,12 +124,14 @@ def _cpu_plan(spec: Any, steps: int, batch: int, tokens: int, training: bool) ->
         "read in place, since packing would not pay",
         "packed, which this many tokens repay",
         "packed a panel at a time, since they are used once",
+        "packed once, by quantize",
     )
     return [
         f"instruction set: {active_instruction_set()}",
+        _products(call, plan),
         f"threads: {threads} of {allowed}: {why}",
         f"input weights: {packing[plan['pack_input']]}",
         f"recurrent weights: {packing[plan['pack_recurrent']]}",
         f"rows at a time: {plan['block_rows']}",
-        f"steps to an input product: {min(plan['chunk_steps'], steps)}",
+        f"steps to an input product: {min(plan['chunk_steps'], workload[1])}",
     ]

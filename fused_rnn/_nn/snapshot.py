@@ -1,4 +1,4 @@
-"""Reads a module as the ops would be given it, for Stream and explain."""
+"""Reads a module as the ops would be given it, for Stream, quantize and explain."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ def describe(layer: Any) -> Call:
         raise TypeError(f"expected an LSTM, GRU or RNN, or one of their cells, got {type(layer).__name__}")
     steps: tuple[int, ...]
     with _in_eval_mode(layer):
-        for hook in _hooks(layer.register_forward_pre_hook):
+        for hook in list(_hooks(layer.register_forward_pre_hook).values()):
             if isinstance(hook, _WeightHook):
                 hook(layer, ())
         layer = _as_ours(layer)
@@ -55,15 +55,26 @@ def what_a_call_adds(layer: Any) -> str:
         return "its own permute_hidden"
     if _hooks(layer.register_forward_hook):
         return "a forward hook"
-    has_others = any(not isinstance(hook, _WeightHook) for hook in _hooks(layer.register_forward_pre_hook))
+    has_others = any(not isinstance(hook, _WeightHook) for hook in _hooks(layer.register_forward_pre_hook).values())
     return "a forward pre-hook" if has_others else ""
 
 
-def _hooks(register: Any) -> list[Any]:
+def remove_weight_hooks(layer: nn.Module) -> None:
+    """Leaves each weight that they derive as a plain parameter."""
+    hooks = _hooks(layer.register_forward_pre_hook)
+    for key, hook in list(hooks.items()):
+        if isinstance(hook, SpectralNorm):  # it has state_dict hooks too
+            nn.utils.remove_spectral_norm(layer, hook.name)
+        elif isinstance(hook, _WeightHook):
+            hook.remove(layer)
+            del hooks[key]
+
+
+def _hooks(register: Any) -> dict[int, Any]:
     """Those that `register` has been given."""
     handle = register(lambda *_: None)
     handle.remove()
-    return list(handle.hooks_dict_ref().values())
+    return handle.hooks_dict_ref()
 
 
 @contextmanager

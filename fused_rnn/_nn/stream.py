@@ -2,7 +2,7 @@
 
 import operator
 import pickle
-import sys
+from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
@@ -13,13 +13,15 @@ from torch.jit import is_tracing
 
 from .._native import _C
 from .._ops import schema
-from .._ops.checks import check_storage
+from .._ops.call import Call
+from .._ops.checks import check_storage, is_recorded
 from .._ops.frontend import State, join_state
+from .._ops.packed import PackedWeight, round_to_int8
 from .._torch import is_transformed, is_watched
 from .snapshot import describe, what_a_call_adds
 
 Frame = TypeVar("Frame", Tensor, np.ndarray)
-_PRECISIONS = ("float32", "bfloat16")
+_PRECISIONS = ("float32", "tf32", "bfloat16", "int8")
 
 
 class Stream:
@@ -31,7 +33,10 @@ class Stream:
     Args:
         layer: one of this package's six classes, or one of torch.nn's, on any device.
         batch_size: the number of independent rows in every frame.
-        precision: "bfloat16" stores the weights in half the bytes. Frames and the state stay in float32.
+        precision: "bfloat16" and "int8" store the weights in a half and a quarter of the bytes, and "tf32"
+            allows int16 products. Frames and the state stay in float32. A quantized layer stays in int8.
+
+    `copy.copy` gives a Stream with a state of its own that shares the weights, also between threads.
     """
 
     def __init__(self, layer: nn.Module, batch_size: int = 1, precision: str = "float32") -> None:
@@ -49,14 +54,15 @@ class Stream:
         if any(weight.is_meta for weight in call.weights):
             raise ValueError("the layer is on the meta device, so it has no weights to stream")
         self._layer_dtype = call.weights[0].dtype
-        narrow = precision == "bfloat16"
-        dtype = torch.float32 if narrow else torch.promote_types(self._layer_dtype, torch.float32)
+        if isinstance(call.weights[0], PackedWeight) and precision not in ("float32", "int8"):
+            raise ValueError(f"a quantized layer streams in int8, so precision cannot be {precision!r}")
+        dtype = torch.promote_types(self._layer_dtype, torch.float32) if precision == "float32" else torch.float32
         self._is_cell = bool(call.flags & schema.SINGLE_STEP)
         self._options = call.cell, call.flags & ~(schema.SINGLE_STEP | schema.RECOMPUTE), call.zoneout
         with torch.inference_mode(False), torch.no_grad():  # or the state could be set only in that mode
             self._weights = tuple(
-                torch.empty(w.shape, dtype=torch.bfloat16 if narrow else dtype, device="cpu").copy_(w)
-                for w in call.weights
+                _snapshot(weight, call.cell, stem, dtype, precision)
+                for weight, stem in zip(call.weights, call.stems(), strict=True)
             )
             self._state = [
                 torch.zeros(call.layers(), batch_size, w, dtype=dtype, device="cpu")
@@ -67,27 +73,33 @@ class Stream:
     def _start(self) -> None:
         self._native = _C.open_stream(self._weights, *self._options, tuple(self._state))
 
-    def __call__(self, frame: Frame) -> Frame:
-        """Takes (B, I), or (T, B, I) whatever the layer's `batch_first`, and returns the layer's output."""
-        is_usual = type(frame) is np.ndarray or not (is_watched(frame) or is_tracing() or is_transformed())
-        output = _C.step_stream(self._native, frame) if is_usual else None
-        return self._convert_and_run(frame) if output is None else output
+    def __call__(self, frame: Frame, rows: Any = None) -> Frame:
+        """Takes (B, I), or (T, B, I) whatever the layer's `batch_first`, and returns the layer's output.
 
-    def _convert_and_run(self, frame: Any) -> Any:
-        """For a frame that the kernels cannot take as it is: says what is wrong with it, or converts it."""
+        With `rows`, distinct row numbers or a boolean mask, only those step, and `frame` has one row for each.
+        """
+        is_usual = type(frame) is np.ndarray or not (is_watched(frame) or is_tracing() or is_transformed())
+        output = _C.step_stream(self._native, frame, rows) if is_usual else None
+        return self._convert_and_run(frame, rows) if output is None else output
+
+    def _convert_and_run(self, frame: Any, rows: Any) -> Any:
+        """For what the kernels cannot take as it is: says what is wrong with it, or converts it."""
         if isinstance(frame, np.ndarray):
             native = frame.astype(frame.dtype.newbyteorder("="), order="C")
-            return self._convert_and_run(torch.from_numpy(native)).numpy()
+            return self._convert_and_run(torch.from_numpy(native), rows).numpy()
         if not isinstance(frame, Tensor):
             raise TypeError(f"a Stream's frame must be a tensor or a NumPy array, got {type(frame).__name__}")
-        if _is_recorded():
+        if is_recorded():
             raise RuntimeError(
                 "a Stream keeps its state to itself, so it cannot be traced, exported or transformed: "
                 "call the layer, and pass it the state"
             )
         h = self._state[0]
-        shape = (h.shape[1], self._weights[0].shape[1])
-        if frame.dim() not in (2, 3) or frame.shape[-2:] != shape or frame.numel() == 0:
+        numbers = None if rows is None else self._numbers_of(rows)
+        if numbers and len(set(numbers)) < len(numbers):
+            raise ValueError(f"rows must name each row at most once, got {numbers}")
+        shape = (h.shape[1] if numbers is None else len(numbers), self._weights[0].shape[1])
+        if frame.dim() not in (2, 3) or frame.shape[-2:] != shape or 0 in frame.shape[:-2]:
             raise ValueError(
                 f"expected a frame of shape {shape}, or a chunk of one or more such frames, "
                 f"got shape {tuple(frame.shape)}"
@@ -96,10 +108,12 @@ class Stream:
             raise ValueError(f"a frame must have dtype {h.dtype}, got {frame.dtype}")
         if not frame.is_cpu:
             raise ValueError(f"a Stream runs on the CPU, but the frame is on {frame.device}")
+        if numbers == []:
+            return frame.new_empty(*frame.shape[:-1], h.shape[2])
         # Through NumPy, so that no mode sees the kernels allocate.
         plain = torch.empty(frame.shape, dtype=h.dtype, device="cpu")
         plain.copy_(check_storage(frame, "the frame").detach().to_dense())
-        return torch.from_numpy(_C.step_stream(self._native, plain.numpy())).to(frame.dtype, copy=True)
+        return torch.from_numpy(_C.step_stream(self._native, plain.numpy(), numbers)).to(frame.dtype, copy=True)
 
     @property
     def state(self) -> State:
@@ -136,19 +150,37 @@ class Stream:
 
     def reset(self, rows: Any = None) -> None:
         """Zeroes the state of all rows, or of `rows`: an index, several, or a boolean mask."""
-        if isinstance(rows, Tensor):  # NumPy would read a mask of one row, or of bytes, as row numbers
-            rows = (rows.bool() if rows.dtype == torch.uint8 else rows).tolist()
-        numbers = np.arange(self._state[0].shape[1])
-        chosen = numbers if rows is None else numbers[list(rows) if isinstance(rows, tuple | set) else rows]
+        chosen = slice(None) if rows is None else self._numbers_of(rows)
         for part in self._state:
-            part[:, np.ravel(chosen).tolist()] = 0
+            part[:, chosen] = 0
+
+    def _numbers_of(self, rows: Any) -> list[int]:
+        if isinstance(rows, Tensor):  # NumPy would read a mask of one row, or of bytes, as row numbers
+            rows = (rows.bool() if rows.dtype == torch.uint8 else check_storage(rows, "rows")).tolist()
+        numbers = np.arange(self._state[0].shape[1])
+        try:
+            return np.ravel(numbers[list(rows) if isinstance(rows, tuple | set) else rows]).tolist()
+        except IndexError as error:
+            raise IndexError(f"rows must be numbers or a mask of the {len(numbers)} rows: {error}") from None
+
+    def __copy__(self) -> "Stream":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _state=_copies(self._state))
+        twin._start()
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """A stored format. The kernels hold the tensors' addresses, so only copies go out or come in."""
-        return _with_copies({name: value for name, value in self.__dict__.items() if name != "_native"})
+        state = {name: value for name, value in self.__dict__.items() if name != "_native"}
+        return state | {"_weights": tuple(_copies(self._weights)), "_state": _copies(self._state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(_with_copies(state))
+        self.__dict__.update(state, _weights=tuple(_copies(state["_weights"])), _state=_copies(state["_state"]))
+        cell, flags, _ = self._options
+        if isinstance(first := self._weights[0], Tensor) and first.dtype != torch.bfloat16:  # an older pickle
+            stems = Call(first, self._weights, cell, flags).stems()
+            pairs = zip(self._weights, stems, strict=True)
+            self._weights = tuple(_snapshot(w, cell, stem, first.dtype, "float32") for w, stem in pairs)
         self._start()
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -156,25 +188,25 @@ class Stream:
         ForkingPickler.register(cls, _by_value)
 
 
-def _with_copies(state: dict[str, Any]) -> dict[str, Any]:
+def _snapshot(weight: Any, cell: int, stem: str, dtype: torch.dtype, precision: str) -> Any:
+    """bfloat16 stays a tensor: the kernels widen it as they read it."""
+    if isinstance(weight, PackedWeight):
+        return weight
+    if precision == "bfloat16" or weight.dim() != 2:
+        dtype = torch.bfloat16 if precision == "bfloat16" else dtype
+        return torch.empty(weight.shape, dtype=dtype, device="cpu").copy_(weight)
+    parts = round_to_int8(weight) if precision == "int8" else [weight.to("cpu", dtype)]
+    return PackedWeight(parts, cell, stem, tf32=precision == "tf32")
+
+
+def _copies(items: Iterable[Any]) -> list[Any]:
     with torch.inference_mode(False):
-        return state | {
-            name: type(state[name])(map(Tensor.clone, state[name])) for name in ("_weights", "_state")
-        }
+        return [item.clone() if isinstance(item, Tensor) else item for item in items]
 
 
 def _by_value(stream: Stream) -> tuple[Any, ...]:
     """multiprocessing would move the copies to shared memory, which is gone before a new process reads it."""
     return pickle.loads, (pickle.dumps(stream),)
-
-
-def _is_recorded() -> bool:
-    if is_tracing() or is_transformed() or torch.compiler.is_exporting():
-        return True
-    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")  # importing it takes a second
-    return type(torch.empty(0)).__torch_dispatch__ is not Tensor.__torch_dispatch__ or bool(
-        tracing and tracing.get_proxy_mode()
-    )
 
 
 ForkingPickler.register(Stream, _by_value)

@@ -62,6 +62,10 @@ class Call(NamedTuple):
         sizes = self.sizes()
         return [sizes.outputs] + [sizes.hidden] * (CELLS[self.cell].states - 1)
 
+    def stems(self) -> list[str]:
+        """One for each weight."""
+        return [weight.stem for weight in weights_of(self.cell, self.flags)] * self.layers() * self.directions()
+
     def named_weights(self) -> list[dict[str, Tensor]]:
         """The weights by stem, for each layer and direction."""
         stems = [weight.stem for weight in weights_of(self.cell, self.flags)]

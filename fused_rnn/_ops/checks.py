@@ -4,6 +4,7 @@ The extension checks its arguments itself, so an eager call comes here only once
 routes that never reach it (the reference, fake tensors, standard operators) come here first.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +17,23 @@ from .._native import _C, DTYPES
 from . import axes, schema
 from .call import Call
 from .options import check_combination
+from .packed import PackedWeight
 from .schema import CELLS, SINGLE_STEP
 
 
 def holds_values(tensor: Tensor) -> bool:
     """An ordinary tensor in an eager call, not one that stands in for it in a trace or a transform."""
     return _torch.is_eager() and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
+
+
+def is_recorded() -> bool:
+    """Something traces, exports or transforms the call, and would miss what the kernels do outside an op."""
+    if torch.jit.is_tracing() or _torch.is_transformed() or torch.compiler.is_exporting():
+        return True
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")  # importing it takes a second
+    return type(torch.empty(0)).__torch_dispatch__ is not Tensor.__torch_dispatch__ or bool(
+        tracing and tracing.get_proxy_mode()
+    )
 
 
 def autocast_dtype(input: Tensor) -> torch.dtype | None:
@@ -52,6 +64,8 @@ def check_call(call: Call) -> None:
     weights = _named_weights(call)
     states = [("hx", part) for part in call.state if part is not None]
     for name, operand in [("input", call.input), *weights, *states]:
+        if isinstance(operand, PackedWeight) and isinstance(call.weights[0], PackedWeight):
+            continue
         if not isinstance(operand, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(operand).__name__}")
         check_storage(operand, name)

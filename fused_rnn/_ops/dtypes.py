@@ -1,4 +1,4 @@
-"""Autocast, TF32, and states whose dtype is not the input's."""
+"""Autocast, narrow products, and states whose dtype is not the input's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,9 @@ from torch import Tensor
 from .. import _torch
 from .call import Call
 from .checks import autocast_dtype, check_call, check_storage
-from .schema import ALLOW_TF32, SINGLE_STEP
+from .schema import ALLOW_TF32, CPU_BFLOAT16, CPU_TF32, SINGLE_STEP
+
+_CPU_PRECISIONS = {"tf32": CPU_TF32, "bf16": CPU_BFLOAT16}
 
 
 @_torch.constant_when_compiled
@@ -17,8 +19,18 @@ def allows_tf32() -> bool:
     return torch.backends.cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
-def with_tf32(call: Call) -> Call:
-    return call._replace(flags=call.flags | ALLOW_TF32) if call.input.is_cuda and allows_tf32() else call
+@_torch.constant_when_compiled
+def _cpu_precision_flag() -> int:
+    return _CPU_PRECISIONS.get(_torch.cpu_rnn_precision(), 0)
+
+
+def with_precision(call: Call) -> Call:
+    """Adds what PyTorch's fp32_precision switch for the input's device allows."""
+    if call.input.is_cpu:
+        flag = _cpu_precision_flag()
+    else:
+        flag = ALLOW_TF32 if call.input.is_cuda and allows_tf32() else 0
+    return call._replace(flags=call.flags | flag) if flag else call
 
 
 def autocast(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:

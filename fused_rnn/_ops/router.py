@@ -17,8 +17,10 @@ from . import axes, vmap
 from .autograd import run_kernels
 from .call import Call, Engine
 from .checks import check_call
-from .dtypes import reconcile_state, under_autocast, with_tf32
+from .dtypes import reconcile_state, under_autocast, with_precision
 from .kernels import forward_op
+from .packed import PackedWeight
+from .quantized import run_quantized
 
 has_plain_operands = _C.has_plain_operands
 
@@ -43,9 +45,10 @@ def run_op(call: Call) -> Sequence[Tensor]:
 @_torch.compiled_only_inline
 def run(call: Call) -> Sequence[Tensor]:
     """The engine of the modules and of `functional`."""
+    if type(call.weights[0]) is PackedWeight:
+        return run_quantized(call)
     input = call.input
-    if not input.is_cpu:
-        call = with_tf32(call)
+    call = with_precision(call)
     for part in call.state:
         if part.dtype is not input.dtype:
             call = reconcile_state(call)

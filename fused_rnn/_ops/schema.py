@@ -7,6 +7,7 @@ from .._native import _C
 BIAS, BIDIRECTIONAL, PROJECTION = _C.BIAS, _C.BIDIRECTIONAL, _C.PROJECTION
 PEEPHOLES, LAYER_NORM, RECOMPUTE, RETURN_STATES = _C.PEEPHOLES, _C.LAYER_NORM, _C.RECOMPUTE, _C.RETURN_STATES
 SAVE, ALLOW_TF32, SINGLE_STEP, BATCH_FIRST = _C.SAVE, _C.ALLOW_TF32, _C.SINGLE_STEP, _C.BATCH_FIRST
+CPU_TF32, CPU_BFLOAT16 = _C.CPU_TF32, _C.CPU_BFLOAT16
 MOST_STATES = _C.MOST_STATES
 
 
@@ -27,6 +28,7 @@ class Cell(NamedTuple):
     family: str
     options: int  # the flags that it takes
     gates: int
+    gates_apart: bool  # W_hh serves two products
     states: int
     weights: tuple[Weight, ...]
 

@@ -163,7 +163,8 @@ bool TensorReader::read_weights(py::handle sequence, std::vector<Array>& weights
   const py::tuple items = py::reinterpret_borrow<py::object>(sequence);  // another thread may edit a list
   weights.reserve(items.size());
   for (PyObject* item : items_of(items)) {
-    const Array& weight = weights.emplace_back(read(item));
+    const Array& weight =
+        weights.emplace_back(is_plain(item) ? read(item) : read_packed(item, storages_.emplace_back()));
     if (!weight || !weight.contiguous()) return false;
   }
   return true;
@@ -195,12 +196,14 @@ void* new_ndarray(const Array& like, py::object& ndarray) {
 }
 
 Array read_ndarray(py::handle object) {
-  const bool is_float = py::isinstance<py::array_t<float>>(object);
-  if (!is_float && !py::isinstance<py::array_t<double>>(object)) return {};
+  const Element element = py::isinstance<py::array_t<float>>(object)     ? Element::float32
+                          : py::isinstance<py::array_t<double>>(object)  ? Element::float64
+                          : py::isinstance<py::array_t<int64_t>>(object) ? Element::int64
+                          : py::isinstance<py::array_t<bool>>(object)    ? Element::boolean
+                                                                         : Element::other;
+  if (element == Element::other) return {};
   const auto given = py::reinterpret_borrow<py::array>(object);
-  Array array{.present = true,
-              .element = is_float ? Element::float32 : Element::float64,
-              .data = const_cast<void*>(given.data())};
+  Array array{.present = true, .element = element, .data = const_cast<void*>(given.data())};
   if (given.ndim() > 3 || reinterpret_cast<uintptr_t>(array.data) % array.element_bytes() != 0) return {};
   for (int& axis = array.shape.dim; axis < given.ndim(); ++axis) {
     if (given.strides(axis) % array.element_bytes() != 0) return {};

@@ -18,6 +18,9 @@ bool is_plain(PyObject* object);
 // torch's methods let other threads run, and those may give the tensor another.
 Array read_tensor(py::handle object, py::object& storage);
 
+// Absent unless the object's attribute `packed` is a PackedMatrix, which `holder` then holds.
+Array read_packed(py::handle object, py::object& holder);
+
 // The same for many tensors, whose storages it holds for as long as it lives.
 class TensorReader {
  public:
@@ -41,7 +44,7 @@ void* new_fixed_tensor(const Array& like,
                        py::object& tensor);  // float32 or float64: quicker, but it cannot grow
 void* new_ndarray(const Array& like, py::object& ndarray);
 
-// Absent for anything but an aligned float32 or float64 ndarray of at most three axes.
+// Absent for anything but an aligned float32, float64, int64 or bool ndarray of at most three axes.
 Array read_ndarray(py::handle object);
 
 // The items of a tuple or a list.

@@ -43,6 +43,7 @@ class ReleaseGilIfLong {
 
 // What each file of this folder adds to the module.
 void add_direct_calls(py::module_& module);
+void add_packed_matrix(py::module_& module);
 void add_stream(py::module_& module);
 void add_attribute_reading(py::module_& module);
 void add_tables(py::module_& module);

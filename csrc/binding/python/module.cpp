@@ -11,22 +11,42 @@
 namespace fused_rnn::binding {
 namespace {
 
-py::dict plan(const Spec& spec, int64_t steps, int64_t batch, int64_t tokens, bool training, int threads) {
-  if (std::min({steps, batch, spec.input_size, spec.hidden_size, int64_t(threads)}) < 1)
-    fail("nothing to plan");
-  const cpu::Plan plan = cpu::make_plan({spec, steps, batch, tokens, training}, {threads});
-  using namespace py::literals;
-  return py::dict("direction_teams"_a = plan.direction_teams, "row_teams"_a = plan.row_teams,
-                  "unit_slices"_a = plan.unit_slices, "block_rows"_a = plan.block_rows,
-                  "chunk_steps"_a = plan.chunk_steps, "pack_input"_a = int(plan.pack_input),
-                  "pack_recurrent"_a = int(plan.pack_recurrent), "cycles"_a = plan.cycles);
+// `packed` is one of the layer's matrices, if those were packed beforehand.
+cpu::Workload make_workload(Spec spec, int64_t steps, int64_t batch, int64_t tokens, bool training,
+                            const cpu::PackedMatrix* packed) {
+  if (std::min({steps, batch, spec.input_size, spec.hidden_size}) < 1) fail("nothing to plan");
+  if (packed) spec.precision = packed->precision();
+  return {spec, steps, batch, tokens, training, packed};
 }
 
-// Each layer's thread and the steps to a window, or no threads where the layers run in turn.
-std::pair<std::vector<int>, int64_t> wavefront(const Spec& spec, int64_t steps, int64_t batch, int64_t tokens,
-                                               bool training, int threads, int64_t layers) {
-  const cpu::Wavefront plan = cpu::plan_wavefront({spec, steps, batch, tokens, training}, layers, {threads});
-  return {plan.thread_of, plan.window_steps};
+py::dict describe(const cpu::Plan& plan) {
+  using namespace py::literals;
+  const auto operands = [&](const cpu::Treatment& treatment) {
+    if (treatment.integers) return treatment.integers->per_word == 2 ? "int16" : "int8";
+    return plan.in_bfloat16 ? "bfloat16" : "";
+  };
+  return py::dict("direction_teams"_a = plan.direction_teams, "row_teams"_a = plan.row_teams,
+                  "unit_slices"_a = plan.unit_slices, "block_rows"_a = plan.block_rows,
+                  "chunk_steps"_a = plan.chunk_steps, "pack_input"_a = int(plan.input.packing),
+                  "pack_recurrent"_a = int(plan.recurrent.packing), "round_input"_a = operands(plan.input),
+                  "round_recurrent"_a = operands(plan.recurrent), "cycles"_a = plan.cycles);
+}
+
+py::dict plan(const Spec& spec, int64_t steps, int64_t batch, int64_t tokens, bool training, int threads,
+              const cpu::PackedMatrix* packed) {
+  return describe(
+      cpu::make_plan(make_workload(spec, steps, batch, tokens, training, packed), {std::max(threads, 1)}));
+}
+
+// Each layer's thread, the steps to a window and each layer's plan, or no threads where the layers run in
+// turn.
+py::tuple wavefront(const Spec& spec, int64_t steps, int64_t batch, int64_t tokens, bool training,
+                    int threads, int64_t layers, const cpu::PackedMatrix* packed) {
+  const cpu::Wavefront wavefront =
+      cpu::plan_wavefront(make_workload(spec, steps, batch, tokens, training, packed), layers, {threads});
+  py::list plans;
+  for (const cpu::Plan& plan : wavefront.plans) plans.append(describe(plan));
+  return py::make_tuple(wavefront.thread_of, wavefront.window_steps, plans);
 }
 
 std::vector<std::string> instruction_set_names() {
@@ -38,7 +58,7 @@ std::vector<std::string> instruction_set_names() {
 void set_overrides(int instruction_set, std::optional<int> direction_teams, std::optional<int> row_teams,
                    std::optional<int> unit_slices, std::optional<bool> packed,
                    std::optional<int64_t> chunk_steps, std::optional<int64_t> block_rows,
-                   std::optional<int> wavefront_threads) {
+                   std::optional<int> wavefront_threads, std::optional<bool> narrow) {
   const int64_t steps = chunk_steps.value_or(1);
   if (size_t(instruction_set) >= cpu::instruction_sets().size()) fail("no such instruction set");
   if (std::min<int64_t>({direction_teams.value_or(1), row_teams.value_or(1), unit_slices.value_or(1), steps,
@@ -47,8 +67,8 @@ void set_overrides(int instruction_set, std::optional<int> direction_teams, std:
   }
   if (steps % kCheckpointSteps && kCheckpointSteps % steps)
     fail("chunk_steps must divide 8 or be a multiple of it");
-  cpu::overrides() = {instruction_set, direction_teams, row_teams,  unit_slices,
-                      packed,          chunk_steps,     block_rows, wavefront_threads};
+  cpu::overrides() = {instruction_set, direction_teams, row_teams,         unit_slices, packed,
+                      chunk_steps,     block_rows,      wavefront_threads, narrow};
 }
 
 }  // namespace
@@ -58,10 +78,12 @@ PYBIND11_MODULE(_C, module) {
   module.attr("has_openmp") = cpu::has_openmp();
   add_tables(module);
   add_direct_calls(module);
+  add_packed_matrix(module);
   add_stream(module);
   add_attribute_reading(module);
-  module.def("plan", plan);
-  module.def("wavefront", wavefront);
+  const py::arg each, packed("packed");
+  module.def("plan", plan, each, each, each, each, each, each, packed = nullptr);
+  module.def("wavefront", wavefront, each, each, each, each, each, each, each, packed = nullptr);
   module.def("instruction_sets", instruction_set_names);
   module.def("set_overrides", set_overrides);
   module.def("peak_flops", cpu::peak_flops);

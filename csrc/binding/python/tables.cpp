@@ -51,7 +51,8 @@ void add_tables(py::module_& module) {
     const CellTraits traits = traits_of({.cell = number});
     cells[py::int_(number)] =
         py::dict("name"_a = row.name, "family"_a = row.family, "options"_a = row.options,
-                 "gates"_a = traits.gates, "states"_a = traits.states, "weights"_a = weights_of(row, traits));
+                 "gates"_a = traits.gates, "gates_apart"_a = traits.link == Link::product,
+                 "states"_a = traits.states, "weights"_a = weights_of(row, traits));
   });
   module.attr("cells") = cells;
   const std::pair<const char*, int64_t> constants[] = {{"BIAS", kBias},
@@ -63,6 +64,8 @@ void add_tables(py::module_& module) {
                                                        {"RECOMPUTE", kRecompute},
                                                        {"RETURN_STATES", kReturnStates},
                                                        {"ALLOW_TF32", kAllowTf32},
+                                                       {"CPU_TF32", kCpuTf32},
+                                                       {"CPU_BFLOAT16", kCpuBfloat16},
                                                        {"SINGLE_STEP", kSingleStep},
                                                        {"BATCH_FIRST", kBatchFirst},
                                                        {"MOST_STATES", kMostStates},
@@ -72,6 +75,11 @@ void add_tables(py::module_& module) {
 
   py::enum_<DType> dtypes(module, "DType");
   for (int i = 0; i < int(Element::int64); ++i) dtypes.value(kElementNames[i], DType(i));
+  py::enum_<Precision>(module, "Precision")
+      .value("float32", Precision::full)
+      .value("tf32", Precision::tf32)
+      .value("bfloat16", Precision::bfloat16)
+      .value("int8", Precision::int8);
   py::class_<Spec>(module, "Spec").def(py::init(&make_spec));
   module.def("saved_row", saved_row);
 }

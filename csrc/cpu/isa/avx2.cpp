@@ -1,3 +1,4 @@
+#include "cpu/simd/integer_tables.h"
 #include "cpu/simd/tables.h"
 
 namespace fused_rnn::cpu {
@@ -5,5 +6,7 @@ namespace fused_rnn::cpu {
 Kernels avx2_kernels(DType dtype) {
   return dtype == DType::float64 ? kRealKernels<double> : kRealKernels<float>;
 }
+
+const IntegerKernels* avx2_integers(Precision precision) { return integer_kernels(precision); }
 
 }  // namespace fused_rnn::cpu

@@ -10,8 +10,8 @@ BackwardWorker::BackwardWorker(const Job& job, Arena& arena, int thread, const B
       replay_steps_(std::max(job.plan.chunk_steps, kCheckpointSteps)) {
   const int64_t hidden = spec_.hidden_size, units = units_.size, outputs = outputs_.size;
   const auto weights = [&](int64_t depth, int64_t columns) {
-    return Matrix(arena, products_, Matrix::Layout::across_depth, {depth, columns, 1, job.plan.block_rows},
-                  spec_.dtype, job.plan.pack_recurrent);
+    return weight_matrix(arena, Matrix::Layout::across_depth, {depth, columns, 1, job.plan.block_rows},
+                         job.plan.recurrent, job.plan.block_rows);
   };
   const auto shared_chunk = [&](Block BackwardWorker::* buffer, int64_t gates, int64_t width) {
     this->*buffer =

@@ -74,6 +74,7 @@ class BackwardWorker : private Worker {
   Block d_x_, operand_rows_;
   int64_t operand_tokens_ = 0, operand_width_ = 0;
   char* adjoint_panel_ = nullptr;
+  const Int16Gradient* int16_gradient_ = nullptr;
 };
 
 }  // namespace fused_rnn::cpu

@@ -2,18 +2,12 @@
 #include "cpu/passes/backward.h"
 
 namespace fused_rnn::cpu {
-namespace {
-
-// Rows of a weight's gradient whose adjoints are packed at once. Not a power of two, for the cache's sake.
-constexpr int64_t kAdjointPanelColumns = 240;
-
-}  // namespace
 
 void BackwardWorker::allocate_chunk_buffers(Arena& arena) {
   const int64_t tokens = capacity(job_.plan.chunk_steps), hidden = spec_.hidden_size;
   inputs_ = split(gradients_.input ? spec_.input_size : 0, slices_, seat_.slice, kSliceUnits);
-  input_weights_ = Matrix(arena, products_, Matrix::Layout::across_depth,
-                          {traits_.gates * hidden, inputs_.size}, spec_.dtype, job_.plan.pack_input);
+  input_weights_ = weight_matrix(arena, Matrix::Layout::across_depth, {traits_.gates * hidden, inputs_.size},
+                                 job_.plan.input, tokens);
   d_x_ = arena.rows(tokens, 1, inputs_.size, real_);
 
   const int64_t widest = std::max(spec_.input_size, hidden);
@@ -24,6 +18,9 @@ void BackwardWorker::allocate_chunk_buffers(Arena& arena) {
     adjoint_panel_ =
         arena.allocate(ceil_div(tokens, products_.per_word) * kAdjointPanelColumns * size_of(real_));
   }
+  const Plan& plan = job_.plan;
+  if (const IntegerKernels* integers = plan.input.integers ? plan.input.integers : plan.recurrent.integers)
+    int16_gradient_ = arena.make<Int16Gradient>(arena, *integers, products_, tokens, widest);
 
   for (int which = 0; which < kWeightCount; ++which) {
     // The stage kernels sum the gates' adjoints whether or not there is a bias.
@@ -103,6 +100,17 @@ void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_
   const Range own = split(rows, slices_, seat_.slice, kSliceUnits);
   const Block gradient{static_cast<char*>(targets_->weights[which]), operand_width_ * size_of(real_), 0,
                        real_};
+  const Treatment& treatment = which == kWeightIh ? job_.plan.input : job_.plan.recurrent;
+  if (treatment.integers && operand_tokens_ >= Int16Gradient::kFewestTokens && own.size > 0) {
+    return int16_gradient_->multiply({.c = gradient.from_row(first_row + own.begin),
+                                      .a = adjoints.from_unit(first_row + own.begin),
+                                      .rows = own.size,
+                                      .columns = operand_width_,
+                                      .depth = operand_tokens_,
+                                      .accumulate = !first_chunk_,
+                                      .a_transposed = true},
+                                     operand_rows_);
+  }
   const int64_t stride = adjoint_panel_ ? kAdjointPanelColumns : own.size;
   for (int64_t done = 0; done < own.size; done += stride) {
     const int64_t row = first_row + own.begin + done, count = std::min(stride, own.size - done);

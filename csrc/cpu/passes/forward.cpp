@@ -6,22 +6,22 @@ ForwardWorker::ForwardWorker(const Job& job, Arena& arena, int thread, const For
     : Worker(job, arena, thread, leader) {
   const int64_t hidden = spec_.hidden_size, units = units_.size;
   const int64_t tokens = capacity(job.plan.chunk_steps);
-  const auto matrix = [&](int64_t depth, int64_t gates, int64_t columns, int64_t rows, Packing packing) {
+  const auto matrix = [&](int64_t depth, int64_t gates, int64_t columns, int64_t rows, Treatment treatment) {
     const int64_t runs = slices_ == 1 ? 1 : gates;  // whole gates are adjacent
-    return Matrix(arena, products_, Matrix::Layout::along_depth, {depth, gates * columns, runs, rows},
-                  spec_.dtype, packing);
+    return weight_matrix(arena, Matrix::Layout::along_depth, {depth, gates * columns, runs, rows}, treatment,
+                         rows);
   };
   const auto step_weights = [&](int64_t depth, int64_t gates, int64_t columns) {
-    return matrix(depth, gates, columns, job.plan.block_rows, job.plan.pack_recurrent);
+    return matrix(depth, gates, columns, job.plan.block_rows, job.plan.recurrent);
   };
-  input_weights_ = matrix(spec_.input_size, traits_.gates, units, tokens, job.plan.pack_input);
+  input_weights_ = matrix(spec_.input_size, traits_.gates, units, tokens, job.plan.input);
   recurrent_weights_ = step_weights(spec_.output_size, traits_.first_gates, units);
 
   // Dot products read x in whole vectors, again and again, and those should not straddle cache lines.
-  const bool straddles = job.plan.pack_input == Packing::none && spec_.input_size % products_.lanes != 0;
+  const bool straddles = job.plan.input.packing == Packing::none && spec_.input_size % products_.lanes != 0;
   if (spec_.dtype == operand_ && layer_.input.unit_stride == 1 && !straddles &&
       spec_.input_size % products_.per_word == 0) {
-    x_rows_ = arena.allocate<const char*>(tokens + products_.tile_rows);
+    x_rows_ = arena.allocate<const char*>(tokens + kMostTileRows);
   } else {
     x_ = arena.rows(tokens, 1, spec_.input_size, operand_);
   }
@@ -71,11 +71,16 @@ void ForwardWorker::bind(int direction) {
   if (direction_ == &layer_.directions[direction]) return;
   enter_direction(direction);
   stage_.peephole = vectors_[kPeephole];
-  const Block recurrent = weight(kWeightHh).from_row(units_.begin);
-  input_weights_.bind(weight(kWeightIh).from_row(units_.begin));
-  recurrent_weights_.bind(recurrent);
-  if (traits_.link == Link::product) link_weights_.bind(recurrent.from_gate(traits_.first_gates));
-  if (spec_.projection) projection_weights_.bind(weight(kWeightHr).from_row(outputs_.begin));
+  bind_matrix(input_weights_, kWeightIh, {0, traits_.gates, units_.begin, units_.size});
+  bind_matrix(recurrent_weights_, kWeightHh, {0, traits_.first_gates, units_.begin, units_.size});
+  if (traits_.link == Link::product)
+    bind_matrix(link_weights_, kWeightHh, {traits_.first_gates, 1, units_.begin, units_.size});
+  if (spec_.projection) bind_matrix(projection_weights_, kWeightHr, {0, 1, outputs_.begin, outputs_.size});
+}
+
+void ForwardWorker::bind_matrix(Matrix& matrix, Weight which, const GateRange& range) const {
+  if (const PackedMatrix* packed = direction_->packed[which]) return matrix.bind(*packed, range);
+  matrix.bind(weight(which).from_gate(range.first_gate).from_row(range.first_unit));
 }
 
 void ForwardWorker::run() {
@@ -165,7 +170,7 @@ int64_t ForwardWorker::hoist_chunk(int64_t begin, int64_t limit) {
       tokens += rows;
     }
   } while (end < limit && tokens + tokens_in(end, std::min(end + stride, limit)) <= room(stride));
-  const bool distant = x_rows_ && job_.plan.prefetch;
+  const bool distant = x_rows_ && job_.plan.prefetch && !job_.plan.input.integers;
   if (distant) list_next_rows(end, x_rows_ + tokens);
   input_weights_.multiply({.c = a_,
                            .a = x_,
@@ -178,8 +183,8 @@ int64_t ForwardWorker::hoist_chunk(int64_t begin, int64_t limit) {
 
 // A tile's worth of input rows from `step` on, for prefetching. Past the end, any address will do.
 void ForwardWorker::list_next_rows(int64_t step, const char** list) const {
-  const char** const end = list + products_.tile_rows;
-  for (const int64_t stop = std::min(step + products_.tile_rows, sequence_.steps); step < stop && list < end;
+  const char** const end = list + kMostTileRows;
+  for (const int64_t stop = std::min(step + kMostTileRows, sequence_.steps); step < stop && list < end;
        ++step) {
     const Rows x = input_.at(time(step));
     for (int64_t row = 0; row < alive(time(step)) && list < end; ++row) *list++ = x.at(row);
@@ -192,12 +197,12 @@ const char* ForwardWorker::product_bias(Weight which, int gate) const {
   return spec_.layer_norm ? nullptr : vectors_[which].from_gate(gate).data;
 }
 
-// The records that this step will write, and the input that the next chunk will copy in its place.
+// The records that this step will write, and the input that the next chunk will copy or round.
 const Lookahead* ForwardWorker::look_ahead(int64_t step, int64_t rows) {
   const int64_t later = step + job_.plan.chunk_steps;
   lookahead_.count = 0;
   look_at_records(lookahead_, time(step));
-  if (x_ && later < sequence_.steps)
+  if ((x_ || job_.plan.input.integers) && later < sequence_.steps)
     look_at(lookahead_, input_.at(time(later)), alive(time(later)), spec_.input_size);
   return &lookahead_;
 }

@@ -29,6 +29,7 @@ class ForwardWorker : private Worker {
   Block publish(Exchange& exchange, const Block& values, Range range, const Rows& mask, int64_t rows) const;
 
   void bind(int direction);
+  void bind_matrix(Matrix& matrix, Weight which, const GateRange& range) const;
   void load_initial_states() const;
   void copy_checkpoint(int64_t t, bool restore) const;
   void run_block(int64_t begin, int64_t end);

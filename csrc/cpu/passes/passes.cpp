@@ -9,9 +9,7 @@ namespace fused_rnn::cpu {
 namespace {
 
 Workload workload_of(const Layer& layer, const TokenOrder& order) {
-  const Sequence& sequence = layer.sequence;
-  return {layer.spec, sequence.steps, sequence.batch, order.tokens_before(sequence.steps),
-          layer.saving != Saving::nothing};
+  return Workload::of(layer, order.tokens_before(layer.sequence.steps));
 }
 
 // run(job, arena) returns what run_together did. Given too few threads, it runs again on a plan that fits.
@@ -109,8 +107,6 @@ bool run_as_wavefront(std::span<const Layer> layers, int pool_size) {
 }
 
 }  // namespace
-
-bool rounds_float_weights() { return current_kernels(DType::bfloat16).matrix->operand == DType::bfloat16; }
 
 void forward(std::span<const Layer> layers, int pool_size) {
   if (layers.size() > 1 && run_as_wavefront(layers, pool_size)) return;

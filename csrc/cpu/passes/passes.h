@@ -9,9 +9,6 @@ namespace fused_rnn::cpu {
 void forward(std::span<const Layer> layers, int pool_size);
 void backward(const Layer& layer, const LayerGradients& gradients, int pool_size);
 
-// Whether a bfloat16 layer may have float32 weights, which are then rounded as they are read.
-bool rounds_float_weights();
-
 // One Worker for each of the job's threads.
 template <class WorkerType, class... Arguments>
 WorkerType* make_workers(const Job& job, Arena& arena, const Arguments&... arguments) {

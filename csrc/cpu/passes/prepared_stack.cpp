@@ -5,13 +5,8 @@ namespace fused_rnn::cpu {
 PreparedStack::Preparation::Preparation(const std::vector<Layer>& layers, Threads offer)
     : order(layers[0].sequence, arena), pool_size(offer.pool_size) {
   for (const Layer& layer : layers) {
-    const Workload workload{
-        .spec = layer.spec,
-        .steps = layer.sequence.steps,
-        .batch = layer.sequence.batch,
-        .tokens = layer.sequence.tokens,
-        .packed_once = true,
-        .narrow_weights = layer.directions[0].weights[kWeightIh].dtype != layer.spec.dtype};
+    Workload workload = Workload::of(layer, layer.sequence.tokens);
+    workload.narrow_weights = layer.directions[0].weights[kWeightIh].dtype != layer.spec.dtype;
     const Job& job = jobs.emplace_back(layer, order, make_plan(workload, offer));
     workers.push_back(make_workers<ForwardWorker>(job, arena));
     threads = std::max(threads, job.plan.threads());

@@ -1,4 +1,4 @@
-// Layers that run again and again on a few steps: planned, allocated and packed once, and started together.
+// Layers that run again and again on a few steps: planned and allocated once, and started together.
 #pragma once
 
 #include <deque>

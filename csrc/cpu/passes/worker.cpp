@@ -8,7 +8,7 @@ Job::Job(const Layer& layer, const TokenOrder& order, const Plan& plan)
     : layer(layer),
       order(order),
       plan(plan),
-      kernels(plan.instruction_set->kernels(layer.spec.dtype)),
+      kernels(plan.kernels(layer.spec.dtype)),
       stages(kernels.lane->stages(layer.spec)),
       traits(traits_of(layer.spec)),
       record(record_layout(layer.spec, traits, kCpuRecordInReals)) {}
@@ -59,6 +59,13 @@ Worker::Worker(const Job& job, Arena& arena, int thread, const Worker* leader)
     if (!shape.is_matrix)
       vector_copies_[which] = arena.rows(1, shape.columns / spec_.hidden_size, units_.size, real_);
   }
+}
+
+Matrix Worker::weight_matrix(Arena& arena, Matrix::Layout layout, Matrix::Shape shape, Treatment treatment,
+                             int64_t most_rows) const {
+  Matrix matrix(arena, products_, layout, shape, spec_.dtype, treatment.packing);
+  if (treatment.integers) matrix.use_integers(arena, *treatment.integers, most_rows);
+  return matrix;
 }
 
 Block Worker::weight(int which) const {

@@ -111,6 +111,8 @@ class alignas(128) Worker {  // on cache lines of its own, since its thread keep
 
   // A weight matrix with its rows in gates, or a vector with its elements in gates.
   Block weight(int which) const;
+  Matrix weight_matrix(Arena& arena, Matrix::Layout layout, Matrix::Shape shape, Treatment treatment,
+                       int64_t most_rows) const;
 
   void copy(const Rows& to, const Rows& from, int64_t rows, int64_t units) const {
     if (to) lanes_.copy(to, from, rows, units);

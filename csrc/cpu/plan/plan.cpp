@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "cells/record.h"
 #include "cpu/runtime/team.h"
@@ -15,7 +16,11 @@ constexpr double kStartThreads = 12000, kBarrier = 1500, kSharedLine = 10, kActi
 constexpr double kNeighbourRows = 600;  // a step: prefetchers take lines from the next team's rows
 constexpr double kL1Bandwidth = 110, kL2Bandwidth = 52, kL3Bandwidth = 26, kMemoryBandwidth = 10;
 constexpr double kL3Bytes = 18e6;
+constexpr double kRoundVector = 4, kRoundBlock = 60;
 constexpr int64_t kMostBlockRows = 96;
+// A narrow product must promise this share of float32's time. A short row has too few values to show an
+// outlier.
+constexpr double kWorthRounding = 0.85, kShortestInt16Depth = 48;
 
 double l2_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -35,17 +40,23 @@ double reread_cycles(double bytes, int threads) {
 
 class Planner {
  public:
-  Planner(const Workload& workload, const Overrides& forced)
+  Planner(const Workload& workload, const Overrides& forced, bool in_bfloat16 = false)
       : workload_(workload),
         spec_(workload.spec),
         forced_(forced),
         instruction_set_(instruction_sets()[forced.instruction_set]),
-        kernels_(*instruction_set_.kernels(spec_.dtype).matrix),
+        in_bfloat16_(in_bfloat16),
+        kernels_(*instruction_set_.kernels(in_bfloat16 ? DType::bfloat16 : spec_.dtype).matrix),
+        integers_(spec_.precision == Precision::full || in_bfloat16
+                      ? nullptr
+                      : instruction_set_.integers(spec_.precision == Precision::int8 ? Precision::int8
+                                                                                     : Precision::tf32)),
         traits_(traits_of(spec_)),
         gates_(traits_.gates) {}
 
   Plan with_split(int direction_teams, int row_teams, int slices) const {
     Plan plan{&instruction_set_, direction_teams, row_teams, slices};
+    plan.in_bfloat16 = in_bfloat16_;
     const int64_t hidden = spec_.hidden_size, rows = ceil_div(workload_.batch, row_teams);
     const int64_t units = std::min(hidden, ceil_div(ceil_div(hidden, kSliceUnits), slices) * kSliceUnits);
     const int64_t columns = round_up(gates_ * units, kernels_.lanes);
@@ -61,9 +72,10 @@ class Planner {
     const double chunks = ceil_div(workload_.steps, plan.chunk_steps) * blocks;
     const int threads = plan.threads();
     const double depth = spec_.output_size * (1 + spec_.projection / double(gates_));
-    double cycles = products(spec_.input_size, columns, tokens, chunks, threads, plan.pack_input) +
-                    products(depth, columns, tokens, steps, threads, plan.pack_recurrent) +
-                    tokens * (gates_ + 1) * ceil_div(units, kernels_.lanes) * kActivation + steps * kStep;
+    double cycles =
+        products({double(spec_.input_size), double(columns), tokens, chunks, threads}, plan.input) +
+        products({depth, double(columns), tokens, steps, threads}, plan.recurrent) +
+        tokens * (gates_ + 1) * ceil_div(units, kernels_.lanes) * kActivation + steps * kStep;
     const double meetings =
         steps * (1 + spec_.projection + 2 * spec_.layer_norm + (traits_.link == Link::product));
     const double shared_lines =
@@ -81,7 +93,8 @@ class Planner {
     plan.cycles = (cycles + waiting) * spec_.directions / direction_teams;
     // Every team packs its own copy of the weights. In inference large copies would rival the output's size.
     const double weight_bytes = (spec_.input_size + depth) * columns * size_of(kernels_.operand);
-    if (row_teams > 1 && !workload_.training && weight_bytes > 4 * l2_bytes()) plan.cycles *= 1.05;
+    if (row_teams > 1 && !workload_.training && !workload_.packed && weight_bytes > 4 * l2_bytes())
+      plan.cycles *= 1.05;
     if (threads > 1) plan.cycles += kStartThreads * (1 + workload_.training);
     return plan;
   }
@@ -96,18 +109,36 @@ class Planner {
     return steps <= 2 ? steps : steps <= 5 ? 4 : round_up(steps - 2, kCheckpointSteps);
   }
 
-  // `uses` products with one matrix over `tokens` rows in all. Decides whether to pack it.
-  double products(double depth, double columns, double tokens, double uses, int threads,
-                  Packing& packing) const {
+  struct Products {
+    double depth, columns;
+    double tokens, uses;  // the rows of all the products with one matrix, and their number
+    int threads;
+  };
+  static double overlapped(double a, double b) { return std::max(a, b) + 0.1 * std::min(a, b); }
+
+  // Decides how to treat the matrix, and returns the cycles.
+  double products(const Products& work, Treatment& treatment) const {
+    const double in_reals = real_products(work, treatment.packing);
+    if (!integers_) return in_reals;
+    const double in_integers = integer_products(work);
+    if (spec_.precision != Precision::int8 &&
+        !forced_.narrow.value_or(work.depth >= kShortestInt16Depth &&
+                                 in_integers < kWorthRounding * in_reals))
+      return in_reals;
+    treatment = {workload_.packed ? Packing::beforehand : Packing::whole, integers_};
+    return in_integers;
+  }
+
+  double real_products(const Products& work, Packing& packing) const {
+    const auto [depth, columns, tokens, uses, threads] = work;
     const double bytes = depth * columns * size_of(kernels_.operand);
     const double arithmetic = tokens * depth * columns / (2 * kernels_.lanes * kernels_.per_word);
     const double reading = reread_cycles(bytes, threads);
-    const auto overlapped = [](double a, double b) { return std::max(a, b) + 0.1 * std::min(a, b); };
-    const bool once = uses == 1 && !workload_.packed_once && bytes > 2 * l2_bytes();
+    if (workload_.packed) return packing = Packing::beforehand, overlapped(arithmetic, uses * reading);
+    const bool once = uses == 1 && bytes > 2 * l2_bytes();
     // Both the source and the copy pass through the cache.
     const double through_cache = once ? 0 : 0.5 * reread_cycles(2 * bytes, threads);
-    const double copying = workload_.packed_once ? 0 : bytes / 24 + through_cache;
-    const double packed = overlapped(arithmetic, uses * reading) + copying;
+    const double packed = overlapped(arithmetic, uses * reading) + (bytes / 24 + through_cache);
     // In place, each result costs a sum across lanes, and the reads are several streams in place of one.
     const double lying = overlapped(1.12 * arithmetic + 0.9 * tokens * columns, 1.3 * uses * reading);
     const bool pack = forced_.packed.value_or(packed < lying && !workload_.narrow_weights);
@@ -115,14 +146,41 @@ class Planner {
     return pack ? packed : lying;
   }
 
+  double integer_products(const Products& work) const {
+    const auto [depth, columns, tokens, uses, threads] = work;
+    const double lanes = kernels_.lanes, blocks = std::ceil(depth / integers_->longest_block);
+    const double arithmetic = tokens * columns / lanes * (depth / (2 * integers_->speedup) + 2 * blocks);
+    const double reading = reread_cycles(depth * columns * 4 / integers_->per_word, threads);
+    const double rounding_a_row = kRoundVector * depth / lanes + kRoundBlock * blocks;
+    // Backward, it is the adjoints that are rounded: a row of all the gates, for each of its two products.
+    const double rounding = tokens * (rounding_a_row + workload_.training * kRoundVector * columns / lanes);
+    const double packing =
+        workload_.packed ? 0 : columns * 2 * rounding_a_row + 2 * reread_cycles(4 * depth * columns, threads);
+    return overlapped(arithmetic, uses * reading) + rounding + uses * kRoundBlock + packing;
+  }
+
   const Workload& workload_;
   const Spec& spec_;
   const Overrides& forced_;
   const InstructionSet& instruction_set_;
+  const bool in_bfloat16_;
   const MatrixKernels& kernels_;
+  const IntegerKernels* const integers_;
   const CellTraits traits_;
   const int gates_;
 };
+
+// Where the processor lacks bfloat16 products, that precision gets int16 ones.
+Planner planner_for(const Workload& workload, const Overrides& forced) {
+  const Planner plain(workload, forced);
+  if (workload.spec.precision != Precision::bfloat16 || !rounds_float_weights()) return plain;
+  Workload full = workload;
+  full.spec.precision = Precision::full;
+  const Planner narrow(workload, forced, true);
+  const double in_float32 = Planner(full, forced).with_split(1, 1, 1).cycles;
+  return forced.narrow.value_or(narrow.with_split(1, 1, 1).cycles < kWorthRounding * in_float32) ? narrow
+                                                                                                 : plain;
+}
 
 }  // namespace
 
@@ -131,25 +189,29 @@ Overrides& overrides() {
   return current;
 }
 
-Kernels current_kernels(DType dtype) {
-  return instruction_sets()[overrides().instruction_set].kernels(dtype);
-}
+const InstructionSet& current_instruction_set() { return instruction_sets()[overrides().instruction_set]; }
+
+Kernels current_kernels(DType dtype) { return current_instruction_set().kernels(dtype); }
+
+bool rounds_float_weights() { return current_kernels(DType::bfloat16).matrix->operand == DType::bfloat16; }
 
 Plan make_plan(const Workload& workload, Threads threads) {
   const Overrides& forced = overrides();
-  const Planner planner(workload, forced);
+  const Planner planner = planner_for(workload, forced);
+  const bool divisible = !workload.packed || workload.packed->divisible();
   const int directions = workload.spec.directions;
   if (forced.direction_teams || forced.row_teams || forced.unit_slices) {
     const Plan plan = planner.with_split(std::min(forced.direction_teams.value_or(1), directions),
                                          std::min<int64_t>(forced.row_teams.value_or(1), workload.batch),
-                                         forced.unit_slices.value_or(1));
+                                         divisible ? forced.unit_slices.value_or(1) : 1);
     if (plan.threads() <= threads.granted) return plan;
   }
 
   Plan best = planner.with_split(1, 1, 1);
   int most = std::min<double>(std::min(threads.pool_size, threads.granted), best.cycles / kStartThreads);
   if (most > 1) most = std::min(most, available_cores());
-  const int most_slices = std::min<int64_t>(most, ceil_div(workload.spec.hidden_size, kSliceUnits));
+  const int most_slices =
+      divisible ? std::min<int64_t>(most, ceil_div(workload.spec.hidden_size, kSliceUnits)) : 1;
   for (int direction_teams = 1; direction_teams <= directions; ++direction_teams) {
     for (int slices = 1; slices <= most_slices && direction_teams * slices <= most; ++slices) {
       const int most_teams = std::min<int64_t>(most / (direction_teams * slices), workload.batch);
@@ -176,13 +238,13 @@ Wavefront plan_wavefront(const Workload& workload, int64_t layers, Threads threa
   Workload upper = workload;
   upper.spec.input_size = workload.spec.output_size;
   // Short windows fill the pipeline sooner.
-  const int64_t natural_steps = Planner(upper, forced).with_split(1, 1, 1).chunk_steps;
+  const int64_t natural_steps = planner_for(upper, forced).with_split(1, 1, 1).chunk_steps;
   forced.chunk_steps =
       std::min(natural_steps, round_up(ceil_div(workload.steps, 8 * most), kCheckpointSteps));
   forced.block_rows = workload.batch;
   Wavefront wavefront{.window_steps = *forced.chunk_steps};
-  wavefront.plans.assign(layers, Planner(upper, forced).with_split(1, 1, 1));
-  wavefront.plans[0] = Planner(workload, forced).with_split(1, 1, 1);
+  wavefront.plans.assign(layers, planner_for(upper, forced).with_split(1, 1, 1));
+  wavefront.plans[0] = planner_for(workload, forced).with_split(1, 1, 1);
   const double total = wavefront.plans[0].cycles + (layers - 1) * wavefront.plans[1].cycles;
   if (!forced.wavefront_threads && total < 4 * kStartThreads) return {};
 

@@ -13,8 +13,23 @@ struct Workload {
   Spec spec;
   int64_t steps, batch, tokens;  // real tokens, without padding
   bool training = false;
-  bool packed_once = false;     // the packed weights outlive the call, as in a Stream
-  bool narrow_weights = false;  // bfloat16 weights, which packing would widen
+  const PackedMatrix* packed = nullptr;  // W_hh, if the matrices were packed beforehand
+  bool narrow_weights = false;           // bfloat16 weights, which packing would widen
+
+  static Workload of(const Layer& layer, int64_t tokens) {
+    return {layer.spec,
+            layer.sequence.steps,
+            layer.sequence.batch,
+            tokens,
+            layer.saving != Saving::nothing,
+            layer.directions[0].packed[kWeightHh]};
+  }
+};
+
+// How a weight's products run, in both passes.
+struct Treatment {
+  Packing packing;
+  const IntegerKernels* integers = nullptr;
 };
 
 struct Plan {
@@ -24,11 +39,15 @@ struct Plan {
   int direction_teams, row_teams, unit_slices;
   int64_t block_rows;   // rows that a team takes through the whole sequence together
   int64_t chunk_steps;  // steps per input product and weight gradient: divides, or is a multiple of, 8
-  Packing pack_input, pack_recurrent;
-  bool prefetch;  // the sequence is too large to stay in the cache
-  double cycles;  // the estimate that chose this plan
+  Treatment input, recurrent;
+  bool in_bfloat16;  // a float32 layer rounds every product's operands
+  bool prefetch;     // the sequence is too large to stay in the cache
+  double cycles;     // the estimate that chose this plan
 
   int threads() const { return direction_teams * row_teams * unit_slices; }
+  Kernels kernels(DType dtype) const {
+    return instruction_set->kernels(in_bfloat16 ? DType::bfloat16 : dtype);
+  }
 };
 
 // For tests and tuning. Process-wide.
@@ -38,9 +57,13 @@ struct Overrides {
   std::optional<bool> packed;
   std::optional<int64_t> chunk_steps, block_rows;
   std::optional<int> wavefront_threads;
+  std::optional<bool> narrow;  // whether to round as the layer's precision allows, whatever it gains
 };
 Overrides& overrides();
+const InstructionSet& current_instruction_set();
 Kernels current_kernels(DType dtype);
+// Whether there are bfloat16 products, which can round float32 weights as they read them.
+bool rounds_float_weights();
 
 struct Threads {
   int pool_size;          // torch's setting

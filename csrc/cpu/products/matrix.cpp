@@ -5,10 +5,8 @@
 namespace fused_rnn::cpu {
 namespace {
 
-constexpr int64_t kPackedDepthBlock = 1024;
 // Few rows at a time, so that a matrix read as it lies is read nearly in order.
 constexpr int64_t kLyingDepthBlock = 32;
-constexpr int64_t kDistantBytes = 3 << 20;
 
 int64_t word_bytes(const MatrixKernels& kernels) { return size_of(kernels.operand) * kernels.per_word; }
 
@@ -27,6 +25,10 @@ int64_t panel_vectors(const MatrixKernels& kernels, int64_t columns, int64_t row
 Matrix::Matrix(Arena& arena, const MatrixKernels& kernels, Layout layout, Shape largest, DType dtype,
                Packing packing)
     : kernels_(&kernels), layout_(layout), shape_(largest), packing_(packing) {
+  if (packing == Packing::beforehand) {
+    pieces_ = arena.make<Pieces>();
+    return;
+  }
   // Across the depth, a panel is a thin strip of every row, and only plain reals can be read in place.
   const bool plain = dtype == kernels.operand && kernels.per_word == 1;
   if (layout != Layout::along_depth && (packing == Packing::by_panel || !plain)) packing_ = Packing::whole;
@@ -34,6 +36,25 @@ Matrix::Matrix(Arena& arena, const MatrixKernels& kernels, Layout layout, Shape 
   const int64_t columns = packing_ == Packing::whole ? round_up(largest.columns, kernels.lanes)
                                                      : kernels.panel_vectors * kernels.lanes;
   storage_ = arena.allocate(ceil_div(largest.depth, kernels.per_word) * columns * word_bytes(kernels));
+}
+
+void Matrix::use_integers(Arena& arena, const IntegerKernels& integers, int64_t most_rows) {
+  integers_ = arena.make<Integers>(integers,
+                                   IntegerProduct(arena, integers, most_rows, shape_.depth, shape_.columns));
+  if (packing_ == Packing::beforehand) return;
+  integers_->packer = arena.make<Int16Packer>(arena, integers, *kernels_, shape_.depth, shape_.columns);
+  integers_->balance = arena.allocate<float>(round_up(shape_.depth, kernels_->lanes));
+  integers_->product.bind(integers_->balance, integers);
+}
+
+void Matrix::bind(const PackedMatrix& packed, const GateRange& range) {
+  kernels_ = &packed.reals();
+  prepared_ = true;
+  if (packed.precision() != Precision::int8) packed.cut_reals(range, *pieces_);
+  holds_integers_ = integers_ && packed.integers();
+  if (!holds_integers_) return;
+  integers_->product.bind(packed.balance(), *packed.integers());
+  packed.cut_integers(range, integers_->product.pieces());
 }
 
 void Matrix::bind(const Block& source, Shape shape) {
@@ -45,27 +66,40 @@ void Matrix::bind(const Block& source, Shape shape) {
 Panels Matrix::packed_panels(int64_t columns) const {
   // Only a matrix that is packed whole can choose its panels' width to suit few rows.
   const int64_t rows = packing_ == Packing::whole ? shape_.most_rows : kernels_->tile_rows;
-  const int64_t word = word_bytes(*kernels_), vectors = panel_vectors(*kernels_, columns, rows);
-  const int64_t width = vectors * kernels_->lanes, tail = columns % width;
-  const int64_t column_bytes = ceil_div(shape_.depth, kernels_->per_word) * word;
-  return {.data = storage_,
-          .vectors = vectors,
-          .count = columns / width,
-          .tail_columns = tail,
-          .panel_stride = width * column_bytes,
-          .depth_stride = width * word,
-          .tail = storage_ ? storage_ + (columns - tail) * column_bytes : nullptr,
-          .tail_depth_stride = round_up(tail, kernels_->lanes) * word,
-          .depth_block = kPackedDepthBlock,
-          .distant = packing_ == Packing::whole && layout_ != Layout::cached_across_depth &&
-                     columns * column_bytes > kDistantBytes};
+  const PanelGrid grid{storage_,
+                       columns,
+                       ceil_div(shape_.depth, kernels_->per_word),
+                       panel_vectors(*kernels_, columns, rows),
+                       kernels_->lanes,
+                       word_bytes(*kernels_)};
+  Panels panels = grid.panels(0, columns);
+  panels.distant = packing_ == Packing::whole && layout_ != Layout::cached_across_depth &&
+                   columns * grid.words * grid.word_bytes > kDistantBytes;
+  return panels;
+}
+
+// The int16 take the place of the reals, which are packed only if this fails.
+bool Matrix::pack_int16() {
+  const int64_t columns = shape_.columns, units = columns / shape_.gates;
+  PanelGrid grid =
+      PanelGrid::of_integers(integers_->kernels.scaled(shape_.depth), columns,
+                             panel_vectors(*kernels_, columns, shape_.most_rows), kernels_->lanes);
+  grid.data = storage_;
+  if (grid.words > shape_.depth) return false;
+  integers_->product.pieces().clear();
+  integers_->product.pieces().append(grid, 0, columns);
+  return layout_ == Layout::along_depth
+             ? integers_->packer->pack_rows(grid, integers_->balance, source_, units, units)
+             : integers_->packer->pack_columns(grid, integers_->balance, source_);
 }
 
 void Matrix::prepare() {
   const MatrixKernels& kernels = *kernels_;
   const int64_t depth = shape_.depth, columns = shape_.columns;
-  panels_ = packed_panels(columns);
   prepared_ = true;
+  holds_integers_ = integers_ && pack_int16();
+  if (holds_integers_) return;
+  panels_ = packed_panels(columns);
   const int64_t width = panels_.vectors * kernels.lanes, tail = panels_.tail_columns;
   if (packing_ == Packing::whole) {
     if (layout_ == Layout::along_depth)
@@ -106,6 +140,17 @@ void Matrix::multiply_by_panel(const Product& product) {
   }
 }
 
+// int8 has nothing more exact to turn to. The backward pass needs nothing: it is linear, so no cell picks out
+// the small entries of a row.
+void Matrix::multiply_in_integers(const Product& product) const {
+  if (!integers_->kernels.round_columns || layout_ != Layout::along_depth)
+    return integers_->product.multiply(product);
+  integers_->product.multiply(product, [&](const Product& exact) {
+    pieces_ ? pieces_->multiply(kernels_->multiply, exact)
+            : kernels_->multiply_by_rows(exact, source_, shape_.gates);
+  });
+}
+
 void Matrix::multiply(Product&& product) {
   product.columns = shape_.columns, product.depth = shape_.depth;
   if (product.columns == 0) return;
@@ -114,7 +159,8 @@ void Matrix::multiply(Product&& product) {
     return kernels_->multiply_by_rows(product, source_, shape_.gates);
   }
   if (!prepared_) prepare();
-  kernels_->multiply(product, panels_);
+  if (holds_integers_) return multiply_in_integers(product);
+  pieces_ ? pieces_->multiply(kernels_->multiply, product) : kernels_->multiply(product, panels_);
 }
 
 }  // namespace fused_rnn::cpu

@@ -1,15 +1,15 @@
 // The right operand of repeated products, packed or read as it lies.
 #pragma once
 
-#include "cpu/kernels.h"
-#include "cpu/runtime/arena.h"
+#include "cpu/products/integer_product.h"
 
 namespace fused_rnn::cpu {
 
 enum class Packing {
-  none,      // read as it lies
-  whole,     // packed at the first product, for all of them
-  by_panel,  // for a single product: each panel is packed just before its turn, so it is still in the cache
+  none,        // read as it lies
+  whole,       // packed at the first product, for all of them
+  by_panel,    // for a single product: each panel is packed just before its turn, so it is still in the cache
+  beforehand,  // a PackedMatrix
 };
 
 class Matrix {
@@ -28,15 +28,21 @@ class Matrix {
   Matrix(Arena& arena, const MatrixKernels& kernels, Layout layout, Shape largest, DType dtype,
          Packing packing);
 
+  // Lets products of up to `most_rows` float32 rows round to integers. It must be packed whole or beforehand.
+  void use_integers(Arena& arena, const IntegerKernels& integers, int64_t most_rows);
+
   void bind(const Block& source) { bind(source, shape_); }
   void bind(const Block& source, Shape shape);
+  void bind(const PackedMatrix& packed, const GateRange& range);
 
   // Fills in the product's columns and depth.
   void multiply(Product&& product);
 
  private:
   void prepare();
+  bool pack_int16();
   Panels packed_panels(int64_t columns) const;
+  void multiply_in_integers(const Product& product) const;
   void multiply_by_panel(const Product& product);
 
   const MatrixKernels* kernels_ = nullptr;
@@ -47,6 +53,16 @@ class Matrix {
   char* storage_ = nullptr;
   Block source_;
   Panels panels_{};
+  Pieces* pieces_ = nullptr;  // of the reals that were packed beforehand
+
+  struct Integers {
+    const IntegerKernels& kernels;
+    IntegerProduct product;
+    const Int16Packer* packer = nullptr;
+    float* balance = nullptr;
+  };
+  Integers* integers_ = nullptr;
+  bool holds_integers_ = false;  // for the weights that are bound
 };
 
 }  // namespace fused_rnn::cpu

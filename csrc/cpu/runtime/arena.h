@@ -1,7 +1,9 @@
 // Working memory for one call.
 #pragma once
 
+#include <new>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -19,6 +21,11 @@ class Arena {
   T* allocate(int64_t count) {
     static_assert(std::is_trivially_destructible_v<T>);
     return reinterpret_cast<T*>(allocate(count * sizeof(T)));
+  }
+
+  template <class T, class... Arguments>
+  T* make(Arguments&&... arguments) {
+    return new (allocate<T>(1)) T{std::forward<Arguments>(arguments)...};
   }
 
   // Rows of gates * units adjacent elements.

@@ -10,6 +10,7 @@ namespace fused_rnn::cpu {
 struct InstructionSet {
   const char* name;
   Kernels (*kernels)(DType);
+  const IntegerKernels* (*integers)(Precision);
 };
 
 // Best first. Never empty.

@@ -1,6 +1,7 @@
 #include "cpu/runtime/pages.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <mutex>
@@ -23,6 +24,20 @@ void advise_huge([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #endif
 }
 
+// Huge pages also keep packed weights from colliding in the physically indexed caches.
+bool wants_huge_pages([[maybe_unused]] int64_t bytes) {
+#ifdef __SANITIZE_ADDRESS__
+  return false;  // keeps the bounds exact
+#else
+  return bytes >= kHugePage / 8;
+#endif
+}
+
+std::runtime_error out_of_memory(int64_t bytes) {
+  return std::runtime_error("fused_rnn: can't allocate memory: " + std::to_string(bytes) +
+                            " bytes of working space");
+}
+
 // Only ever tried, never waited for: after a fork, its holder may not exist.
 std::mutex recycling;
 std::vector<Pages>& recycled = *new std::vector<Pages>;  // tensors may be freed after static destructors
@@ -30,18 +45,11 @@ std::vector<Pages>& recycled = *new std::vector<Pages>;  // tensors may be freed
 }  // namespace
 
 Pages fresh_pages(int64_t bytes) {
-#ifdef __SANITIZE_ADDRESS__
-  const bool huge = false;  // keeps the bounds exact
-#else
-  // Huge pages also keep packed weights from colliding in the physically indexed caches.
-  const bool huge = bytes >= kHugePage / 8;
-#endif
+  const bool huge = wants_huge_pages(bytes);
   if (huge) bytes = round_up(bytes, kHugePage);
   void* data = nullptr;
-  if (posix_memalign(&data, huge ? kHugePage : kLineAlignment, std::max<int64_t>(bytes, 1)) != 0) {
-    throw std::runtime_error("fused_rnn: can't allocate memory: " + std::to_string(bytes) +
-                             " bytes of working space");
-  }
+  if (posix_memalign(&data, huge ? kHugePage : kLineAlignment, std::max<int64_t>(bytes, 1)) != 0)
+    throw out_of_memory(bytes);
   advise_huge(data, bytes);
   return {std::unique_ptr<char, Pages::Free>(static_cast<char*>(data)), bytes};
 }
@@ -67,6 +75,29 @@ void recycle(Pages pages) {
   if (total > kMostRecycled) return;
   const auto place = std::ranges::lower_bound(recycled, pages.size, {}, &Pages::size);
   recycled.insert(place, std::move(pages));
+}
+
+TightPages::TightPages(int64_t bytes) {
+  if (!wants_huge_pages(bytes)) {
+    data_ = {fresh_pages(bytes).data.release(), {bytes}};
+    return;
+  }
+  const int64_t whole = round_up(bytes, kHugePage), mapped = whole + kHugePage;
+  void* const mapping = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) throw out_of_memory(bytes);
+  char *const begin = static_cast<char*>(mapping),
+              *const data = begin + (-reinterpret_cast<uintptr_t>(mapping) & (kHugePage - 1)),
+              *const end = data + round_up(bytes, sysconf(_SC_PAGESIZE));
+  advise_huge(data, whole);
+  // The last huge page is faulted in before it is cut, so what remains of it is still contiguous.
+  *static_cast<volatile char*>(end - 1) = 0;
+  if (begin < data) munmap(begin, data - begin);
+  munmap(end, begin + mapped - end);
+  data_ = {data, {bytes}};
+}
+
+void TightPages::Release::operator()(char* data) const {
+  wants_huge_pages(bytes) ? void(munmap(data, bytes)) : std::free(data);
 }
 
 void prefer_huge_pages(void* data, int64_t bytes) {

@@ -27,7 +27,9 @@ template <class Operands, int Rows, int Vectors, TileKind Kind>
 void multiply_tile(const Tile& tile) {
   constexpr bool transposed = Kind == kTransposedTile;
   using Real = typename Operands::Real;
-  using V = Vec<Real>;
+  using Word = typename Operands::Word;
+  using V = Vec<Word>;
+  constexpr int held = kRegisters - Rows * Vectors - 1 - Operands::temporaries;  // of b's vectors
   // A small tile has too few sums to hide the multiply-add's latency, so it splits the depth as well.
   constexpr int chains = Rows * Vectors < 3 ? 4 : Rows * Vectors < (kRegisters > 16 ? 8 : 6) ? 2 : 1;
   V sums[chains][Rows][Vectors] = {};
@@ -45,11 +47,11 @@ void multiply_tile(const Tile& tile) {
     FUSED_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       right[v] = read<V>(b + v * kVectorBytes);
-      if constexpr (Rows > 1) right[v] = in_register(right[v]);
+      if (Rows > 1 && v < held) right[v] = in_register(right[v]);
     }
     FUSED_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      V left = splat(read<Real>(a[r] + along));
+      V left = splat(read<Word>(a[r] + along));
       if constexpr (Vectors > 1) left = in_register(left);
       FUSED_UNROLL
       for (int v = 0; v < Vectors; ++v) sum[r][v] = Operands::multiply_add(sum[r][v], left, right[v]);
@@ -76,11 +78,16 @@ void multiply_tile(const Tile& tile) {
   const char* const addend = tile.addend;
   const int64_t c_stride = tile.c_stride, addend_stride = tile.addend_stride;
   const auto finish = [&](int v, auto count) FUSED_LAMBDA {
+    Vec<Real> trailer[Operands::trailer + 1] = {};
+    FUSED_UNROLL
+    for (int i = 0; i < Operands::trailer; ++i)
+      trailer[i] = read<Vec<Real>>(b + i * b_stride + v * kVectorBytes);
     FUSED_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      V sum = sums[0][r][v];
+      V total = sums[0][r][v];
       FUSED_UNROLL
-      for (int chain = 1; chain < chains; ++chain) sum += sums[chain][r][v];
+      for (int chain = 1; chain < chains; ++chain) total += sums[chain][r][v];
+      Vec<Real> sum = Operands::finish(total, a[r] + along, trailer);
       if (addend) sum += load<Real>(addend + r * addend_stride, v * kLanes<Real>, count);
       store<Real>(c + r * c_stride, v * kLanes<Real>, sum, count);
     }
@@ -104,10 +111,10 @@ struct TileTable {
     kernels[kPlainTile][r][v] = multiply_tile<Operands, Rows, Vectors, kPlainTile>;
     constexpr bool tall = 2 * Rows > kTileRows;  // lower tiles are bound by loads, and have none to spare
     constexpr TileKind lookahead = tall ? kLookaheadTile : kPlainTile,
-                       next = tall ? kNextRowsTile : kPlainTile;
+                       next = tall && !Operands::trailer ? kNextRowsTile : kPlainTile;
     kernels[kLookaheadTile][r][v] = multiply_tile<Operands, Rows, Vectors, lookahead>;
     kernels[kNextRowsTile][r][v] = multiply_tile<Operands, Rows, Vectors, next>;
-    if constexpr (Vectors <= kPanelVectors)
+    if constexpr (Vectors <= kPanelVectors && Operands::transposes)
       kernels[kTransposedTile][r][v] = multiply_tile<Operands, Rows, Vectors, kTransposedTile>;
     if constexpr (Vectors < widest_tile(Rows)) {
       fill<Rows, Vectors + 1>();
@@ -163,7 +170,9 @@ void multiply(const Product& product, const Panels& b) {
   const int64_t width = b.vectors * lanes, whole_panels = b.count, tail_columns = b.tail_columns;
   const int64_t panels = whole_panels + (tail_columns > 0), tail_vectors = ceil_div(tail_columns, lanes);
 
-  Prefetcher prefetcher(product.lookahead, depth * (panels * ceil_div(rows, kTileRows) - 1));
+  const int64_t tallest = tallest_tile(whole_panels ? b.vectors : tail_vectors);
+  const int64_t row_tiles = rows <= tallest ? 1 : ceil_div(rows, tallest);
+  Prefetcher prefetcher(product.lookahead, depth * (panels * row_tiles - 1));
   Tile tile;
   tile.c_stride = product.c.row_stride;
   tile.a_stride = product.a.row_stride;
@@ -195,22 +204,24 @@ void multiply(const Product& product, const Panels& b) {
       table.kernels[kind][height - 1][vectors - 1](tile);
     }
   };
-  if (rows <= kTileRows && depth <= b.depth_block) {
+  if (row_tiles == 1 && depth <= b.depth_block) {
     tile.depth = depth;
     return multiply_strip(0, rows, 0, panels, 0, product.accumulate);
   }
 
   const int64_t depth_blocks = depth <= b.depth_block ? 1 : ceil_div(depth, b.depth_block);
-  const int64_t depth_block = depth_blocks == 1 ? depth : ceil_div(depth, depth_blocks);
+  const int64_t depth_block = depth_blocks == 1   ? depth
+                              : Operands::trailer ? b.depth_block
+                                                  : ceil_div(depth, depth_blocks);
   // Tiles of even height: a low last one would be bound by loads.
-  const int64_t row_tiles = ceil_div(rows, kTileRows), low_height = rows / row_tiles,
-                tall_tiles = rows % row_tiles;
+  const int64_t low_height = rows / row_tiles, tall_tiles = rows % row_tiles;
   // A tile of a meets as many panels as stay in the cache before the next tile is fetched.
   const int64_t group = b.distant ? 1 : greater(1, (256 << 10) / greater(1, depth_block * width * word));
   Lookahead next_panel;
   for (int64_t block = 0; block < depth_blocks; ++block) {
-    const int64_t k = (backwards ? depth_blocks - 1 - block : block) * depth_block;
-    tile.depth = lesser(depth_block, depth - k);
+    const int64_t number = backwards ? depth_blocks - 1 - block : block;
+    const int64_t k = number * (depth_block + Operands::trailer);
+    tile.depth = lesser(depth_block, depth - number * depth_block);
     for (int64_t first = 0; first < panels; first += group) {
       if (b.distant && first + 1 < panels) {
         const char* next =

@@ -1,6 +1,13 @@
 // The arithmetic of the matrix kernels. A lane holds one word of depth: a real, or two bfloat16 values.
+// integer_operands.h has the others. For the tile, each kind of operand gives
+//
+//   Word, per_word   the type of a word and of a lane's sum, and the values in a word
+//   multiply_add     which needs `temporaries` registers
+//   finish           a sum as reals, given the `trailer` words that follow each operand's block of depth
+//   transposes       whether a's rows may run along the depth
 #pragma once
 
+#include "cpu/kernels.h"
 #include "cpu/simd/storage.h"
 
 namespace fused_rnn::cpu {
@@ -8,15 +15,29 @@ namespace {
 
 constexpr int kPanelVectors = 3;
 // What fits beside a row of the panel and one broadcast, up to the rows that address registers allow.
-constexpr int kTileRows = lesser(8, (kRegisters - kPanelVectors - 1) / kPanelVectors);
+constexpr int kTileRows = lesser(kMostTileRows, (kRegisters - kPanelVectors - 1) / kPanelVectors);
 
 // Fewer rows leave registers for more columns, and need their sums to hide the latency.
 constexpr int widest_tile(int64_t rows) {
   return rows >= kTileRows ? kPanelVectors : lesser(4, (kRegisters - 1) / (rows + 1));
 }
 
+constexpr int tallest_tile(int64_t vectors) {
+  return vectors <= kPanelVectors ? kTileRows : (kRegisters - 1) / 4 - 1;
+}
+
 template <class R>
-struct RealOperands {
+struct UnscaledOperands {
+  using Real = R;
+  using Word = R;
+  static constexpr int trailer = 0, temporaries = 0;
+  static constexpr bool transposes = true;
+
+  static FUSED_INLINE Vec<R> finish(Vec<R> sum, const char*, const Vec<R>*) { return sum; }
+};
+
+template <class R>
+struct RealOperands : UnscaledOperands<R> {
   using Real = R;
   using Operand = R;
   using V = Vec<Real>;
@@ -44,8 +65,7 @@ struct RealOperands {
 };
 
 #ifdef __AVX512BF16__
-struct PairOperands {
-  using Real = float;
+struct PairOperands : UnscaledOperands<float> {
   using Operand = BFloat16;
   using V = Floats;
   static constexpr DType dtype = DType::bfloat16;

@@ -1,10 +1,20 @@
-// Transposition and sums across lanes, both built from one butterfly exchange.
+// What moves values between lanes: transposition, sums and narrowing.
 #pragma once
 
 #include "cpu/simd/vector.h"
 
 namespace fused_rnn::cpu {
 namespace {
+
+// b's lanes are numbered after a's.
+template <int... Lane, class V>
+FUSED_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Lane...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Lane...});
+#endif
+}
 
 // In runs of Width lanes: a0 b0 a2 b2 ..., or with Odd, a1 b1 a3 b3 ...
 template <int Width, bool Odd, int... Lane, class V>
@@ -14,11 +24,7 @@ FUSED_INLINE V butterfly(V a, V b) {
     constexpr int lane = sizeof...(Lane);
     return butterfly<Width, Odd, Lane..., (lane & Width ? lanes + lane - Width : lane) + Odd * Width>(a, b);
   } else {
-#ifdef __clang__
-    return __builtin_shufflevector(a, b, Lane...);
-#else
-    return __builtin_shuffle(a, b, decltype(a < b){Lane...});
-#endif
+    return shuffle<Lane...>(a, b);
   }
 }
 
@@ -33,6 +39,29 @@ FUSED_INLINE void transpose(V (&rows)[Lanes]) {
       rows[row | Width] = butterfly<Width, true>(a, b);
     }
     transpose<2 * Width>(rows);
+  }
+}
+
+// Every lane of the result combines all of x's.
+template <int Width = 1, int... Lane, class V, class Combine>
+FUSED_INLINE V across_lanes(V x, Combine combine) {
+  constexpr int lanes = sizeof(V) / sizeof(x[0]);
+  if constexpr (Width == lanes) {
+    return x;
+  } else if constexpr (sizeof...(Lane) < lanes) {
+    return across_lanes<Width, Lane..., sizeof...(Lane) ^ Width>(x, combine);
+  } else {
+    return across_lanes<2 * Width>(combine(x, shuffle<Lane...>(x, x)), combine);
+  }
+}
+
+// a0 a2 a4 ... b0 b2 b4 ...
+template <int... Lane, class V>
+FUSED_INLINE V even_lanes(V a, V b) {
+  if constexpr (sizeof...(Lane) < sizeof(V) / sizeof(a[0])) {
+    return even_lanes<Lane..., 2 * sizeof...(Lane)>(a, b);
+  } else {
+    return shuffle<Lane...>(a, b);
   }
 }
 

@@ -1,0 +1,7 @@
+#include "cpu/simd/integer_tables.h"
+
+namespace fused_rnn::cpu {
+
+const IntegerKernels* sdot_integers(Precision precision) { return integer_kernels(precision); }
+
+}  // namespace fused_rnn::cpu
