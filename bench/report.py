@@ -15,6 +15,7 @@ from bench.cases import CELLS, Case
 from bench.integration import FUSED, NOT_OUR_KERNELS, UNFUSED
 from bench.results import DIRECTORY, Results, Row
 from bench.suites import SUITES
+from bench.targets import is_large
 
 BEGIN, END = "<!-- results: written by python -m bench.report -->", "<!-- end of results -->"
 PEER_NAMES = {"torch": "torch.nn", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
@@ -70,6 +71,10 @@ def _kind(suite: str, case: Case) -> str:
             return "Cell classes" if case.mode == "cell" else "Layers at T=1"
         case "stream":
             return FRAMES if case.steps == 1 else "Short chunks"
+        case "tf32" | "bf16":
+            return f"{case.mode.title()}, {'H >= 256 and B >= 16' if is_large(case) else 'other shapes'}"
+        case "int8":
+            return FRAMES if case.mode == "stream" else "Grid, T=100" if case.group == "grid" else "Other shapes"
         case "interfaces":
             return "`functional`, other layouts, packed input, autocast"
         case "integration":

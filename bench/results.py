@@ -25,6 +25,7 @@ class Row:
     baseline: float | None = None  # what the suite sets beside ours, other than a peer
     limit: float | None = None
     unit: str = "us"
+    errors: dict[str, float] | None = None  # relative to float64: ours and the peers', in a narrow mode
 
     @property
     def ratio(self) -> float | None:

@@ -26,6 +26,10 @@ def onnxruntime_session(model: bytes, threads: int) -> Any:
 
 def onnxruntime_calls(case: Case, layer: nn.RNNBase, x: np.ndarray, threads: int) -> Iterator[Call]:
     model = onnx_model(layer, case.steps, case.batch, state=case.mode == "stream")
+    return onnxruntime_ways(case, layer, model, x, threads)
+
+
+def onnxruntime_ways(case: Case, layer: nn.RNNBase, model: bytes, x: np.ndarray, threads: int) -> Iterator[Call]:
     for count in _thread_counts(case, threads):
         session = onnxruntime_session(model, count)
         if case.mode == "stream":

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from bench.cases import Case
 from bench.integration import FUSED, UNFUSED
 from bench.results import Results, Row
+from bench.serving import HOLDERS
 
 Selector = Callable[[Case], bool]
 Figure = Callable[[Row], float | None]
@@ -56,7 +57,7 @@ def _where(**fields: object) -> Selector:
     return lambda case: all(getattr(case, name) == value for name, value in fields.items())
 
 
-def _large(case: Case) -> bool:
+def is_large(case: Case) -> bool:
     return case.hidden >= 256 and case.batch >= 16 and case.steps > 1
 
 
@@ -81,7 +82,7 @@ def _cpu_targets() -> Iterator[Target]:
             yield Target("training", f"{cell.upper()}, {group}: mean ratio", bound, select, summary=_mean)
     yield Target("training", "Every case: ratio", 1)
     yield Target(
-        "training", "H >= 256, B >= 16, T > 1: share of the peak", 0.8, _large, lambda row: row.share
+        "training", "H >= 256, B >= 16, T > 1: share of the peak", 0.8, is_large, lambda row: row.share
     )
 
     yield Target("inference", "Mean ratio", 1.5, summary=_mean)
@@ -91,8 +92,9 @@ def _cpu_targets() -> Iterator[Target]:
     yield Target("steps", "Every case: ratio", 1.3)
     yield Target("stream", "Single frames: mean ratio", 2, _where(steps=1), summary=_mean)
     yield Target("interfaces", "Every case: ratio", 1)
-    yield Target("bfloat16", "H >= 256, B >= 16: speed over float32", 1.7, _large, lambda row: 1 / row.cost)
-    yield Target("bfloat16", "H >= 256, B >= 16: ratio", 1, _large)
+    yield Target("bfloat16", "H >= 256, B >= 16: speed over float32", 1.7, is_large, lambda row: 1 / row.cost)
+    yield Target("bfloat16", "H >= 256, B >= 16: ratio", 1, is_large)
+    yield from _narrow_targets()
     yield Target("avx2", "Every case: ratio", 1)
     yield Target("integration", "Fused paths: ratio", 1, lambda case: case.variant in FUSED)
     yield Target("integration", "Unfused paths: ratio", 0.667, lambda case: case.variant in UNFUSED)
@@ -111,6 +113,33 @@ def _cpu_targets() -> Iterator[Target]:
     yield Target("stress", "Beside a busy core: ratio", 1, _where(variant="busy_core"))
     yield Target("stress", "More threads than cores: ratio", 1, _where(variant="oversubscribed"))
     yield _cost("stress", "Denormal gradients: time over ordinary", _PROPORTIONAL, _where(variant="denormal"))
+
+
+def _narrow_targets() -> Iterator[Target]:
+    def gain(row: Row) -> float:
+        return 1 / row.cost
+
+    yield Target("tf32", "H >= 256, B >= 16: mean speed over float32", 1.6, is_large, gain, _mean)
+    yield Target("tf32", "H >= 256, B >= 16: speed over float32", 1.6, is_large, gain)
+    for mode in ("training", "inference"):
+        lstm = _where(cell="lstm", mode=mode)
+        text = f"LSTM {mode}, H >= 256, B >= 16: mean ratio"
+        yield Target("tf32", text, 2, lambda case, lstm=lstm: lstm(case) and is_large(case), summary=_mean)
+    for suite in ("tf32", "bf16"):
+        yield Target(suite, "Every case: speed over float32, less 5% of noise", 0.95, figure=gain)
+    for cell in ("lstm", "gru"):
+        for group in ("grid", "random"):
+            select = _where(cell=cell, group=group)
+            yield Target("int8", f"{cell.upper()}, {group}: mean ratio", 2, select, summary=_mean)
+    yield Target("int8", "Every case: ratio", 1.2)
+
+    def error_over_torch_s(row: Row) -> float | None:
+        return row.errors["ours"] / row.errors["torch"] if "torch" in row.errors else None
+
+    yield Target("int8", "Every case: error over torch's", 1, figure=error_over_torch_s, summary=max)
+    yield _cost("serving", "rows: time over a Stream of that many", 1.3, _where(variant="rows"))
+    for holder, bound in zip(HOLDERS, (1.1, 1.2, 0.3, 0.3), strict=True):
+        yield _cost("serving", f"{holder}: memory over float32 weights", bound, _where(variant=holder))
 
 
 def _cudnn_is_persistent(case: Case) -> bool:

@@ -125,7 +125,7 @@ struct Rounding {
   // int16 only. The scales are multiplied by `gain`. A spread is the share of a block's values that bear its
   // weight, from 1 / length for a lone outlier up to 1, or 0 if any is not finite. Each gets its lowest.
   float gain = 1;
-  float* spreads = nullptr;
+  float* spreads = nullptr;  // columns need none
 
   FUSED_INLINE const char* row(int64_t row) const { return from_rows ? from_rows[row] : from.at(row); }
 };

@@ -104,7 +104,7 @@ class Planner {
   int64_t chunk_steps(int64_t rows, int64_t columns) const {
     const double weight_bytes =
         double(spec_.input_size + spec_.output_size) * columns * size_of(kernels_.operand);
-    const int64_t tokens = weight_bytes > l2_bytes() / 2 ? 256 : 64;
+    const int64_t tokens = integers_ && weight_bytes <= 4 * l2_bytes() ? 128 : weight_bytes > l2_bytes() / 2 ? 256 : 64;
     const int64_t steps = ceil_div(tokens, rows);
     return steps <= 2 ? steps : steps <= 5 ? 4 : round_up(steps - 2, kCheckpointSteps);
   }

@@ -15,30 +15,46 @@ FUSED_INLINE Floats size_of_each(Floats x) { return Floats(Words(x) & 0x7fffffff
 FUSED_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 FUSED_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 
-// Each leaves its result in every lane.
-FUSED_INLINE Floats largest_lane(Floats x) {
-  return across_lanes(x, [](Floats a, Floats b) FUSED_LAMBDA { return larger(a, b); });
-}
-FUSED_INLINE Floats sum_of_lanes(Floats x) {
-  return across_lanes(x, [](Floats a, Floats b) FUSED_LAMBDA { return a + b; });
+template <int Count>
+FUSED_INLINE Floats largest_of_each(const Floats* values) {
+  return combine_each<Count>(values, [](Floats a, Floats b) FUSED_LAMBDA { return larger(a, b); });
 }
 
-// Rows are short streams from far away, over before the hardware has noticed them.
-FUSED_INLINE const char* row_to_prefetch(const Rounding& job, int64_t row) {
-  return job.row(lesser(row + 2, job.count - 1));
-}
+// One block of depth in a few rows. A row alone would wait on its sum across lanes, and on the division.
+template <int Rows>
+struct RowBlock {
+  const char *from[Rows], *balance;
+  char* to[Rows];
+  int64_t row, first, size;
 
-// Calls visit(row, the block's floats, their balance, their count, the block's words).
-template <class Operands, class Visitor>
-FUSED_INLINE void for_blocks_of_rows(const Rounding& job, Visitor visit) {
-  const int64_t depth = job.depth.values, block = job.depth.block;
-  for (int64_t row = 0; row < job.count; ++row) {
-    char* to = job.to.at(row);
-    for (int64_t k = 0; k < depth; k += block, to += 4 * (block / Operands::per_word + Operands::trailer)) {
-      visit(row, job.row(row) + 4 * k, reinterpret_cast<const char*>(job.balance + k),
-            lesser(block, depth - k), to);
+  template <class Count>
+  FUSED_INLINE Floats balanced(int r, int64_t k, Count count) const {
+    return load<float>(from[r], k, count) * load<float>(balance, k, count);
+  }
+  // Calls visit(r, k, the balanced vector at k) for all of them.
+  template <class Visitor>
+  FUSED_INLINE void for_each(Visitor visit) const {
+    for_vectors<kLanes<float>>(size, [&](int64_t k, auto count) FUSED_LAMBDA {
+      FUSED_UNROLL
+      for (int r = 0; r < Rows; ++r) visit(r, k, balanced(r, k, count));
+    });
+  }
+};
+
+template <class Operands, int Rows = 4, class Visitor>
+FUSED_INLINE void for_row_blocks(const Rounding& job, Visitor visit, int64_t row = 0) {
+  const int64_t depth = job.depth.values, length = job.depth.block;
+  for (; row + Rows <= job.count; row += Rows) {
+    for (int64_t k = 0, word = 0; k < depth; k += length, word += length / Operands::per_word + Operands::trailer) {
+      RowBlock<Rows> block;
+      block.balance = reinterpret_cast<const char*>(job.balance + k);
+      block.row = row, block.first = k, block.size = lesser(length, depth - k);
+      FUSED_UNROLL
+      for (int r = 0; r < Rows; ++r) block.from[r] = job.row(row + r) + 4 * k, block.to[r] = job.to.at(row + r) + 4 * word;
+      visit(block);
     }
   }
+  if constexpr (Rows > 1) for_row_blocks<Operands, 1>(job, visit, row);
 }
 
 FUSED_INLINE void write_low_bytes(char* to, Words words) {
@@ -56,91 +72,116 @@ FUSED_INLINE void write_low_bytes(char* to, Words words) {
 // A block's range, zero included, is spread over all 256 values. What is not finite makes its scale NaN.
 inline void round_rows_to_int8(const Rounding& given) {
   const Rounding job = given;
-  const auto round_block = [](int64_t, const char* from, const char* balance, int64_t size,
-                              char* to) FUSED_LAMBDA {
-    const auto balanced = [&](int64_t k, auto count) FUSED_LAMBDA {
-      return load<float>(from, k, count) * load<float>(balance, k, count);
-    };
-    Floats high{}, low{};
-    Words poison{};
-    for_vectors<kLanes<float>>(size, [&](int64_t k, auto count) FUSED_LAMBDA {
-      const Floats x = balanced(k, count);
-      high = larger(high, x), low = smaller(low, x), poison |= Words(x * 0);
+  for_row_blocks<Int8Operands>(job, []<int Rows>(const RowBlock<Rows>& block) FUSED_LAMBDA {
+    Floats highs[Rows] = {}, lows[Rows] = {};
+    Words poison[Rows] = {};
+    block.for_each([&](int r, int64_t, Floats x) FUSED_LAMBDA {
+      highs[r] = larger(highs[r], x), lows[r] = smaller(lows[r], x), poison[r] |= Words(x * 0);
     });
-    high = largest_lane(Floats(poison) == 0 ? high : splat(__builtin_inff())), low = largest_lane(-low);
+    FUSED_UNROLL
+    for (int r = 0; r < Rows; ++r)
+      highs[r] = Floats(poison[r]) == 0 ? highs[r] : splat(__builtin_inff()), lows[r] = -lows[r];
     // The margins keep the two ends inside, whichever way they round.
-    const Floats range = high + low + 1e-30f, factor = 254.99f / range;
+    const Floats low = largest_of_each<Rows>(lows), range = largest_of_each<Rows>(highs) + low + 1e-30f;
+    const Floats factor = 254.99f / range, scale = range * (1 / 254.99f) + range * 0;
     const Floats zero = low * factor + (Int8Operands::lowest + 0.002f) + kRounder;
-    for_vectors<kLanes<float>>(size, [&](int64_t k, auto count) FUSED_LAMBDA {
-      write_low_bytes(to + k, Words(balanced(k, count) * factor + zero));
+    block.for_each([&](int r, int64_t k, Floats x) FUSED_LAMBDA {
+      write_low_bytes(block.to[r] + k, Words(x * factor[r] + zero[r]));
     });
-    to += round_up(size, 4);
-    write(to, range[0] * (1 / 254.99f) + range[0] * 0);
-    write(to + 4, zero[0] - kRounder);
-  };
-  for_blocks_of_rows<Int8Operands>(job, round_block);
+    FUSED_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      char* trailer = block.to[r] + round_up(block.size, 4);
+      write(trailer, scale[r]), write(trailer + 4, zero[r] - kRounder);
+    }
+  });
 }
 
 #ifdef __AVX2__
 // How a block becomes int16, in each lane. Its norm is at most 46,000, so by Cauchy-Schwarz no sum of
-// products reaches 2^31. Values are divided by the largest first, or their squares could leave the range.
+// products reaches 2^31.
 struct Int16Scaling {
-  Floats shrink, sizes{}, squares{};
+  Floats largest{}, sizes{}, squares{};
 
-  FUSED_INLINE explicit Int16Scaling(Floats largest) : shrink(1 / larger(largest, splat(0x1p-126f))) {}
-  FUSED_INLINE Floats measure(Floats x) {
-    x *= shrink;
-    sizes += size_of_each(x), squares += x * x;
-    return x;
+  FUSED_INLINE void measure(Floats x) {
+    largest = larger(largest, size_of_each(x)), sizes += size_of_each(x), squares += x * x;
   }
+  // Whether the squares may have left the range. The values must then be measured again, times `shrink`.
+  FUSED_INLINE bool is_extreme() const {
+    const auto extreme = largest > 1e15f || (largest < 1e-15f && largest > 0);
+#ifdef __AVX512F__
+    return _mm512_test_epi32_mask(__m512i(extreme), __m512i(extreme));
+#else
+    return _mm256_movemask_ps(__m256(extreme));
+#endif
+  }
+  // A power of two, so that a lane's result does not depend on whether another is extreme.
+  FUSED_INLINE Floats shrink() const {
+    return Floats((254 << 23) - (Words(smaller(largest, splat(0x1p126f))) & 0x7f800000));
+  }
+
+  // NaN unless every value is finite.
   FUSED_INLINE Floats factor() const {
 #ifdef __AVX512F__
     const Floats norm = _mm512_sqrt_ps(squares);
 #else
     const Floats norm = _mm256_sqrt_ps(squares);
 #endif
-    return smaller(splat(32767.f), 46000 / norm);  // keeps a NaN
+    return 32767 / larger(splat(1e-16f), larger(largest, norm * (32767 / 46000.f))) + squares * 0;
   }
-  FUSED_INLINE Floats scale(Floats factor, float gain) const { return gain / factor / shrink; }
   FUSED_INLINE Floats spread(int64_t size) const {
     const Floats spread = sizes * sizes / (squares * float(size));
-    return spread > 0 ? spread : squares * shrink == 0 && shrink > 0 ? splat(1.f) : Floats{};
+    return spread > 0 ? spread : squares == 0 ? splat(1.f) : Floats{};
   }
 };
 
+template <int Rows, bool Shrinks>
+FUSED_INLINE Int16Scaling measure_rows(const RowBlock<Rows>& block, Floats shrink) {
+  Int16Scaling each[Rows];
+  block.for_each([&](int r, int64_t, Floats x) FUSED_LAMBDA { each[r].measure(Shrinks ? x * shrink[r] : x); });
+  Floats largest[Rows], sizes[Rows], squares[Rows];
+  FUSED_UNROLL
+  for (int r = 0; r < Rows; ++r) largest[r] = each[r].largest, sizes[r] = each[r].sizes, squares[r] = each[r].squares;
+  return {largest_of_each<Rows>(largest), sum_each<Rows>(sizes), sum_each<Rows>(squares)};
+}
+
+template <int Rows, bool Shrinks = false>
+FUSED_INLINE void round_block_to_int16(const Rounding& job, const RowBlock<Rows>& block, Floats shrink) {
+  constexpr int lanes = kLanes<float>;
+  const Int16Scaling scaling = measure_rows<Rows, Shrinks>(block, shrink);
+  if constexpr (!Shrinks) {
+    if (scaling.is_extreme()) return round_block_to_int16<Rows, true>(job, block, scaling.shrink());
+  }
+  const Floats factor = scaling.factor();
+  const char* ahead[Rows];  // rows are short streams, over before the hardware has noticed them
+  FUSED_UNROLL
+  for (int r = 0; r < Rows; ++r) ahead[r] = job.row(lesser(block.row + Rows + r, job.count - 1)) + 4 * block.first;
+  const auto round_pair = [&](int64_t k, auto count, auto next_count) FUSED_LAMBDA {
+    FUSED_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const auto rounded = [&](Floats x) FUSED_LAMBDA {
+        return Shorts((Shrinks ? x * shrink[r] : x) * factor[r] + kRounder);
+      };
+      write(block.to[r] + 2 * k,
+            even_lanes(rounded(block.balanced(r, k, count)), rounded(block.balanced(r, k + lanes, next_count))));
+      for (int byte = 0; byte < 2 * kVectorBytes; byte += 64) __builtin_prefetch(ahead[r] + 4 * k + byte);
+    }
+  };
+  int64_t k = 0;
+  for (; k + 2 * lanes <= block.size; k += 2 * lanes) round_pair(k, Full{}, Full{});
+  if (const int left = block.size - k) round_pair(k, int(lesser(left, lanes)), int(greater(left - lanes, 0)));
+
+  const Floats scale = Shrinks ? job.gain / factor / shrink : job.gain / factor, spread = scaling.spread(block.size);
+  FUSED_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    write(block.to[r] + 2 * round_up(block.size, 2), scale[r]);
+    float& least = job.spreads[block.row + r];
+    least = block.first == 0 || spread[r] < least ? spread[r] : least;
+  }
+}
+
 inline void round_rows_to_int16(const Rounding& given) {
   const Rounding job = given;
-  const auto round_block = [&](int64_t row, const char* from, const char* balance, int64_t size,
-                               char* to) FUSED_LAMBDA {
-    constexpr int lanes = kLanes<float>;
-    Floats values[kInt16Block / lanes], largest[2] = {};
-    const char* ahead = row_to_prefetch(job, row) + (from - job.row(row));
-    const int64_t pairs = ceil_div(size, 2 * lanes);
-    values[2 * pairs - 1] = Floats{};
-    for_vectors<lanes>(size, [&](int64_t k, auto count) FUSED_LAMBDA {
-      __builtin_prefetch(ahead + 4 * k);
-      const Floats x = values[uint64_t(k) / lanes] =
-          load<float>(from, k, count) * load<float>(balance, k, count);
-      const Floats other = largest[1];  // two chains
-      largest[1] = larger(largest[0], size_of_each(x)), largest[0] = other;
-    });
-    Int16Scaling scaling(largest_lane(larger(largest[0], largest[1]))), odd = scaling;
-    for (Floats* pair = values; pair < values + 2 * pairs; pair += 2)
-      pair[0] = scaling.measure(pair[0]), pair[1] = odd.measure(pair[1]);
-    scaling.sizes = sum_of_lanes(scaling.sizes + odd.sizes);
-    scaling.squares = sum_of_lanes(scaling.squares + odd.squares);
-    const Floats factor = scaling.factor();
-    for (int64_t i = 0; i < pairs; ++i) {
-      using Shorts = VectorOf<int16_t, 2 * lanes>::type;
-      write(to + i * kVectorBytes, even_lanes(Shorts(values[2 * i] * factor + kRounder),
-                                              Shorts(values[2 * i + 1] * factor + kRounder)));
-    }
-    write(to + 2 * round_up(size, 2), scaling.scale(factor, job.gain)[0]);
-    const float spread = scaling.spread(size)[0];
-    if (job.spreads)
-      job.spreads[row] = from == job.row(row) || spread < job.spreads[row] ? spread : job.spreads[row];
-  };
-  for_blocks_of_rows<Int16Operands>(job, round_block);
+  for_row_blocks<Int16Operands>(job, [&](const auto& block) FUSED_LAMBDA { round_block_to_int16(job, block, Floats{}); });
 }
 
 // Writes panels as `pack` does.
@@ -149,6 +190,14 @@ inline void round_columns_to_int16(const Rounding& given, int64_t panel_columns)
   const Rounding job = given;
   const int64_t depth = job.depth.values, words = job.depth.words();
   Floats values[kInt16Block];
+  // Fills `values` with value(k), up to a whole pair.
+  const auto measure = [&](int64_t size, auto value) FUSED_LAMBDA {
+    Int16Scaling even, odd;
+    int64_t k = 0;
+    for (; k + 1 < size; k += 2) even.measure(values[k] = value(k)), odd.measure(values[k + 1] = value(k + 1));
+    if (k < size) even.measure(values[k] = value(k)), values[k + 1] = Floats{};
+    return Int16Scaling{larger(even.largest, odd.largest), even.sizes + odd.sizes, even.squares + odd.squares};
+  };
   for (int64_t column = 0; column < job.count; column += lanes) {
     const int64_t panel_column = column / panel_columns * panel_columns;
     const int64_t stride = 4 * round_up(lesser(panel_columns, job.count - panel_column), lanes);
@@ -157,27 +206,27 @@ inline void round_columns_to_int16(const Rounding& given, int64_t panel_columns)
     Floats least_spread = splat(1.f);
     for (int64_t first = 0; first < depth; first += job.depth.block) {
       const int64_t size = lesser(job.depth.block, depth - first);
-      Floats largest[2] = {};
-      values[(size - 1) | 1] = Floats{};
-      const char* from = job.from.at(first) + 4 * column;
-      for (int64_t k = 0; k < size; ++k, from += job.from.row_stride) {
+      Int16Scaling scaling = measure(size, [&](int64_t k) FUSED_LAMBDA {
+        const char* from = job.from.at(first + k) + 4 * column;
         __builtin_prefetch(from + 128, 0, 2);
-        const Floats x = values[k] = load<float>(from, 0, count) * job.balance[first + k], other = largest[1];
-        largest[1] = larger(largest[0], size_of_each(x)), largest[0] = other;
+        return load<float>(from, 0, count) * job.balance[first + k];
+      });
+      Floats shrink = splat(1.f);
+      if (scaling.is_extreme()) {
+        shrink = scaling.shrink();
+        scaling = measure(size, [&](int64_t k) FUSED_LAMBDA { return values[k] * shrink; });
       }
-      Int16Scaling scaling(larger(largest[0], largest[1])), odd = scaling;
-      for (Floats* pair = values; pair < values + size; pair += 2)
-        pair[0] = scaling.measure(pair[0]), pair[1] = odd.measure(pair[1]);
-      scaling.sizes += odd.sizes, scaling.squares += odd.squares;
       const Floats factor = scaling.factor();
       for (const Floats* pair = values; pair < values + size; pair += 2, to += stride)
         write(to, (Words(pair[0] * factor + kRounder) & 0xffff) | Words(pair[1] * factor + kRounder) << 16);
-      write(to, scaling.scale(factor, job.gain)), to += stride;
+      write(to, job.gain / factor / shrink), to += stride;
       least_spread = smaller(least_spread, scaling.spread(size));
     }
     if (job.spreads) store<float>(reinterpret_cast<char*>(job.spreads), column, least_spread, count);
   }
 }
+
+FUSED_INLINE Floats sum_of_lanes(Floats x) { return sum_each<1>(&x); }
 
 // combine(total, x) over a row's vectors, in four chains.
 template <class Combine>
@@ -209,10 +258,17 @@ inline void norms_of_rows(float* norms, const Block& given, int64_t rows, int64_
 }
 
 inline void add_sizes_of_columns(float* sums, const Block& given, int64_t rows, int64_t columns) {
+  constexpr int together = 4;
   const Block from = given;
-  for (int64_t row = 0; row < rows; ++row) {
+  for (int64_t row = 0; row < rows; row += together) {
     for_vectors<kLanes<float>>(columns, [&](int64_t n, auto count) FUSED_LAMBDA {
-      add_to<float>(reinterpret_cast<char*>(sums), n, size_of_each(load<float>(from.at(row), n, count)));
+      Floats sum{};
+      FUSED_UNROLL
+      for (int r = 0; r < together; ++r) {
+        if (row + r < rows) sum += size_of_each(load<float>(from.at(row + r), n, count));
+        __builtin_prefetch(from.at(row + r + together) + 4 * n);
+      }
+      add_to<float>(reinterpret_cast<char*>(sums), n, sum);
     });
   }
 }

@@ -42,19 +42,6 @@ FUSED_INLINE void transpose(V (&rows)[Lanes]) {
   }
 }
 
-// Every lane of the result combines all of x's.
-template <int Width = 1, int... Lane, class V, class Combine>
-FUSED_INLINE V across_lanes(V x, Combine combine) {
-  constexpr int lanes = sizeof(V) / sizeof(x[0]);
-  if constexpr (Width == lanes) {
-    return x;
-  } else if constexpr (sizeof...(Lane) < lanes) {
-    return across_lanes<Width, Lane..., sizeof...(Lane) ^ Width>(x, combine);
-  } else {
-    return across_lanes<2 * Width>(combine(x, shuffle<Lane...>(x, x)), combine);
-  }
-}
-
 // a0 a2 a4 ... b0 b2 b4 ...
 template <int... Lane, class V>
 FUSED_INLINE V even_lanes(V a, V b) {
@@ -65,9 +52,10 @@ FUSED_INLINE V even_lanes(V a, V b) {
   }
 }
 
-// Lane i of the result is the sum of values[i]'s lanes. Count is at most the number of lanes.
-template <int Count, int Width = 1, class V>
-FUSED_INLINE V sum_each(const V* values) {
+// Lane i of the result combines values[i]'s lanes. Count is at most the number of lanes. If it is a power of
+// two, the further lanes repeat those.
+template <int Count, int Width = 1, class V, class Combine>
+FUSED_INLINE V combine_each(const V* values, Combine combine) {
   if constexpr (Width * sizeof(values[0][0]) == sizeof(V)) {
     return values[0];
   } else {
@@ -75,10 +63,15 @@ FUSED_INLINE V sum_each(const V* values) {
     FUSED_UNROLL
     for (int i = 0; i < Count; i += 2) {
       const V a = values[i], b = values[lesser(i + 1, Count - 1)];
-      pairs[i / 2] = butterfly<Width, false>(a, b) + butterfly<Width, true>(a, b);
+      pairs[i / 2] = combine(butterfly<Width, false>(a, b), butterfly<Width, true>(a, b));
     }
-    return sum_each<(Count + 1) / 2, 2 * Width>(pairs);
+    return combine_each<(Count + 1) / 2, 2 * Width>(pairs, combine);
   }
+}
+
+template <int Count, class V>
+FUSED_INLINE V sum_each(const V* values) {
+  return combine_each<Count>(values, [](V a, V b) FUSED_LAMBDA { return a + b; });
 }
 
 }  // namespace
