@@ -57,6 +57,8 @@ def train(model: LanguageModel, text: Tensor, options: argparse.Namespace, rank:
             losses = f"loss {training_loss:.4f}  held-out {held_out_loss:.4f}"
             print(f"step {step:5}/{options.steps}  {losses}  {speed:9,.0f} tokens/s", flush=True)
             start += time.perf_counter() - paused
+    if rank == 0 and options.int8:
+        print(f"In int8: {fused_rnn.quantize(model.cpu())(held_out.cpu()).item():.4f} on the held-out text")
 
 
 @torch.no_grad()
@@ -86,6 +88,8 @@ def parse_options(ranks: int) -> argparse.Namespace:
     parser.add_argument("--cell", choices=["lstm", "gru", "rnn"], default="lstm")
     parser.add_argument("--layer", choices=["fused", "torch"], default="fused", help="ours or torch.nn's")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", choices=["ieee", "tf32", "bf16"], default="ieee", help="on the CPU")
+    parser.add_argument("--int8", action="store_true", help="quantize the trained model before sampling")
     parser.add_argument("--seed", type=int, default=0)
     sizes = {"steps": 2000, "hidden": 256, "layers": 1, "batch": 32, "length": 100, "sample": 400}
     for name, default in sizes.items():
@@ -113,6 +117,8 @@ def main() -> None:
     if ranks > 1:
         distributed.init_process_group("nccl" if options.device == "cuda" else "gloo")
 
+    if options.precision != "ieee":
+        torch.backends.mkldnn.rnn.fp32_precision = options.precision
     torch.manual_seed(options.seed)
     model = LanguageModel(len(alphabet), options).to(options.device)
     if rank == 0:

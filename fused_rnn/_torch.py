@@ -82,16 +82,6 @@ _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
 _top_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: (_private,))
 
 
-_precision_getter = _private("_C._get_fp32_precision_getter")
-
-
-def cpu_rnn_precision() -> str:
-    """The public attribute takes half as long as a small step."""
-    if _precision_getter is None:
-        return torch.backends.mkldnn.rnn.fp32_precision  # type: ignore[attr-defined]
-    return _precision_getter("mkldnn", "rnn")
-
-
 def is_watched(input: Any) -> bool:
     """A mode, a subclass or the profiler may want to see the ops that run."""
     is_profiled = getattr(profiler, "_is_profiler_enabled", True)
@@ -156,6 +146,17 @@ def constant_when_compiled(function: _Function) -> _Function:
     """torch.compiler.assume_constant_result, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+_precision_getter = _private("_C._get_fp32_precision_getter")
+
+
+@constant_when_compiled
+def cpu_rnn_precision() -> str:
+    """The public attribute takes half as long as a small step."""
+    if _precision_getter is None:
+        return torch.backends.mkldnn.rnn.fp32_precision  # type: ignore[attr-defined]
+    return _precision_getter("mkldnn", "rnn")
 
 
 _module_getattr = nn.Module.__getattr__

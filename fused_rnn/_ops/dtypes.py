@@ -11,7 +11,7 @@ from .call import Call
 from .checks import autocast_dtype, check_call, check_storage
 from .schema import ALLOW_TF32, CPU_BFLOAT16, CPU_TF32, SINGLE_STEP
 
-_CPU_PRECISIONS = {"tf32": CPU_TF32, "bf16": CPU_BFLOAT16}
+CPU_PRECISIONS = {"tf32": CPU_TF32, "bf16": CPU_BFLOAT16}
 
 
 @_torch.constant_when_compiled
@@ -19,18 +19,13 @@ def allows_tf32() -> bool:
     return torch.backends.cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
-@_torch.constant_when_compiled
-def _cpu_precision_flag() -> int:
-    return _CPU_PRECISIONS.get(_torch.cpu_rnn_precision(), 0)
-
-
 def with_precision(call: Call) -> Call:
     """Adds what PyTorch's fp32_precision switch for the input's device allows."""
     if call.input.is_cpu:
-        flag = _cpu_precision_flag()
+        flag = CPU_PRECISIONS.get(_torch.cpu_rnn_precision(), 0)
     else:
         flag = ALLOW_TF32 if call.input.is_cuda and allows_tf32() else 0
-    return call._replace(flags=call.flags | flag) if flag else call
+    return Call(*call[:3], call.flags | flag, *call[4:]) if flag else call  # twice as quick as _replace
 
 
 def autocast(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:

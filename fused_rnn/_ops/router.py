@@ -11,13 +11,13 @@ from .. import _torch
 from .._export.onnx import is_onnx_export
 from .._export.standard import run_standard_operators, why_no_kernels
 from .._native import _C
-from .._torch import is_transformed
+from .._torch import cpu_rnn_precision, is_transformed
 from ..reference import _run_checked as run_reference
 from . import axes, vmap
 from .autograd import run_kernels
 from .call import Call, Engine
 from .checks import check_call
-from .dtypes import reconcile_state, under_autocast, with_precision
+from .dtypes import CPU_PRECISIONS, reconcile_state, under_autocast, with_precision
 from .kernels import forward_op
 from .packed import PackedWeight
 from .quantized import run_quantized
@@ -48,7 +48,8 @@ def run(call: Call) -> Sequence[Tensor]:
     if type(call.weights[0]) is PackedWeight:
         return run_quantized(call)
     input = call.input
-    call = with_precision(call)
+    if not input.is_cpu or cpu_rnn_precision() in CPU_PRECISIONS:
+        call = with_precision(call)
     for part in call.state:
         if part.dtype is not input.dtype:
             call = reconcile_state(call)

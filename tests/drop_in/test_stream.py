@@ -239,7 +239,7 @@ def test_a_wrong_state_or_row_changes_nothing():
     [
         (lambda: Stream(LSTM(3, 4, bidirectional=True)), ValueError, "bidirectional"),
         (lambda: Stream(LSTM(3, 4), batch_size=0), ValueError, "batch_size"),
-        (lambda: Stream(LSTM(3, 4), precision="int8"), ValueError, "precision"),
+        (lambda: Stream(LSTM(3, 4), precision="int4"), ValueError, "precision"),
         (lambda: Stream(LSTM(3, 4, device="meta")), ValueError, "meta"),
         (lambda: Stream(nn.Linear(3, 4)), TypeError, "Linear"),
         (lambda: Stream(type("Mine", (nn.GRU,), {})(3, 4)), TypeError, "derive it from fused_rnn's"),

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import fused_rnn
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL_MODEL = ["--steps", "100", "--hidden", "48", "--batch", "16", "--length", "32", "--sample", "80"]
 
@@ -75,6 +77,21 @@ def test_the_language_model_under_torchrun_matches_one_process(example, monkeypa
     alone = figures("held-out", example("language_model.py", *SMALL_MODEL))
     assert figures("held-out", run.stdout) == pytest.approx(alone, abs=3e-4)
     assert run.stdout.count("Sample:") == 1
+
+
+def test_the_language_model_follows_the_float32_curve_in_tf32_and_keeps_its_loss_in_int8(example, set_precision):
+    arguments = [*SMALL_MODEL, "--hidden", 128, "--steps", 150, "--int8"]
+    plain = example("language_model.py", *arguments)
+    set_precision(torch.backends.mkldnn.rnn, "ieee")  # to undo the script's setting afterwards
+    with fused_rnn._native.force_plan(narrow=True):
+        rounded = example("language_model.py", *arguments, "--precision", "tf32")
+    for label in ("loss", "held-out"):
+        assert figures(label, rounded) == pytest.approx(figures(label, plain), abs=1e-3)
+    assert figures("In int8:", plain) == pytest.approx(figures("held-out", plain)[-1:], rel=2e-3)
+
+
+def test_live_clients_get_what_each_would_alone(example):
+    assert figures("largest difference", example("live_clients.py", "--clients", 40))[0] < 1e-5
 
 
 def test_the_classifier_learns(example):

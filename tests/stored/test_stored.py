@@ -1,6 +1,7 @@
 """What users stored opens, and gives the results in samples/expected.pt.
 
 samples/1 is from commit 768f5fd. In samples/2 the same modules are pickled without their derived attributes.
+samples/int8 has a quantized layer: its state_dict, and pickles of it and of its Stream beside their output.
 """
 
 import copy
@@ -45,6 +46,15 @@ def test_modules_and_state_dicts(version, name):
 
 def test_a_stream():
     assert_same(load("1", "stream")(INPUT), EXPECTED["stream"])
+
+
+def test_a_quantized_layer_and_its_stream():
+    """Another processor may round an activation to the next of its 256 steps."""
+    stored, fresh = load("int8", "lstm"), fused_rnn.quantize(fused_rnn.LSTM(3, 5, 2, proj_size=4, peephole=True))
+    fresh.load_state_dict(torch.load(SAMPLES / "int8" / "state_dict.pt"))
+    torch.testing.assert_close(stored["module"].state_dict(), fresh.state_dict(), rtol=0, atol=0)
+    for output in (fresh(INPUT)[0], stored["module"](INPUT)[0], stored["stream"](INPUT)):
+        assert (output - stored["output"]).norm() < 2e-3 * output.norm()
 
 
 def test_an_exported_program():
