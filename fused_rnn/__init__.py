@@ -8,6 +8,7 @@ from ._nn.convert import convert, revert
 from ._nn.enable import disable, enable
 from ._nn.explain import explain
 from ._nn.layers import GRU, LSTM, RNN
+from ._nn.quantize import quantize
 from ._nn.stream import Stream
 from ._ops import registration as _registration  # noqa: F401
 from ._scan.scan import block_linear, scan
@@ -30,6 +31,7 @@ __all__ = [
     "from_keras",
     "from_onnx",
     "functional",
+    "quantize",
     "reference",
     "revert",
     "scan",

@@ -179,6 +179,17 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+_precision_getter = _private("_C._get_fp32_precision_getter")
+
+
+@constant_when_compiled
+def cpu_rnn_precision() -> str:
+    """The public attribute takes half as long as a small step."""
+    if _precision_getter is None:
+        return torch.backends.mkldnn.rnn.fp32_precision  # type: ignore[attr-defined]
+    return _precision_getter("mkldnn", "rnn")
+
+
 _module_getattr = nn.Module.__getattr__
 
 

@@ -12,6 +12,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .._ops import schema
 from .._ops.options import ACTIVATIONS, OPTIONS, WITH_WEIGHTS, check_combination, check_option
+from .._ops.packed import PackedWeight
 
 Device = torch.device | str | int | None
 Activation = Callable[[torch.Tensor], torch.Tensor]
@@ -122,12 +123,14 @@ class FusedModule(nn.Module):
         return bool(self._added_flags & OPTIONS[name].flag) if OPTIONS[name].adds_weights else getattr(self, name)
 
     def _changed_options(self) -> dict[str, Any]:
-        return {
+        changed = {
             name: value for name in self._options if (value := self._option(name)) != OPTIONS[name].default
         }
+        is_quantized = isinstance(vars(self).get(self._weight_names[0]), PackedWeight)
+        return changed | {"quantized": True} if is_quantized else changed
 
     def _lacking_in_torch(self) -> list[str]:
-        lacking = [name for name in self._changed_options() if OPTIONS[name].changes_results]
+        lacking = [name for name in self._changed_options() if name not in OPTIONS or OPTIONS[name].changes_results]
         return lacking if lacking or isinstance(self, _NAMESAKES) else ["its cell"]
 
     def reset_parameters(self) -> None:

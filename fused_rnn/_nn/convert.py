@@ -93,6 +93,10 @@ def why_skipped(module: nn.Module) -> str:
     return f"{cls.__name__}, a subclass of torch.nn.{bases[0]}" if bases else ""
 
 
+def is_convertible(module: nn.Module) -> bool:
+    return parametrize.type_before_parametrizations(module) in _OURS
+
+
 def _matches(model: nn.Module, counterparts: dict[type, type]) -> list[tuple[str, Any, Any]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")

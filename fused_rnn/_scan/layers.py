@@ -15,16 +15,17 @@ from .._ops.checks import check_call
 from .._ops.dtypes import reconcile_state, under_autocast
 from .._ops.explicit import Weights
 from .._ops.masking import run_padded
+from .._ops.packed import as_tensor
 from .._ops.schema import RETURN_STATES, SINGLE_STEP
 from ..reference import _USUAL, _Activations
-from .loop import Loop, Tensors, run_loop
+from .loop import Loop, Tensors, run_in_python, run_loop
 
 
 def run_with_activations(functions: dict[str, Any], call: Call) -> Sequence[Tensor]:
     """The engine of a module that has its own."""
     if is_onnx_export() and not call.flags & SINGLE_STEP:
         raise ValueError("a layer with its own activation or gate_activation cannot be exported to ONNX")
-    call = under_autocast(reconcile_state(call))
+    call = under_autocast(reconcile_state(call._replace(weights=list(map(as_tensor, call.weights)))))
     check_call(call)
     return axes.run_time_major(partial(run_stack, activations=_Activations(**functions)), call)
 
@@ -50,5 +51,6 @@ def _run_direction(
         zoned = reference._zoned(call, index, torch.arange(x.shape[0], device=x.device).view(-1, 1, 1), state)
     reverse, outputs = index % call.directions() == 1, len(state) if call.flags & RETURN_STATES else 1
     live = None if live is None else live.squeeze(-1)
-    histories, final = run_loop(Loop(step, [x, *zoned], state, reverse, live, call.reset, outputs))
+    loop = Loop(step, [x, *zoned], state, reverse, live, call.reset, outputs)
+    histories, final = run_in_python(loop) if x.shape[0] == 1 else run_loop(loop)  # a tape would run that step too
     return [final, histories]

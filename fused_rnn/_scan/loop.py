@@ -53,13 +53,13 @@ def run_loop(loop: Loop) -> tuple[Tensors, Tensors]:
     """Returns the outputs, each (T, B, ...), and the last state."""
     if is_dynamo_compiling() and not is_exporting():  # Dynamo would unroll the loop
         return torch.compiler.disable(run_loop)(loop)
-    cuts = loop.cuts()
     if why_not_tried(loop):
-        return _in_python(loop, cuts, None)
+        return run_in_python(loop)
+    cuts = loop.cuts()
     first, fused = try_first_step(loop, cuts)
     if isinstance(fused, str):
         warnings.warn(f"fused_rnn runs this cell in a Python loop, since it {fused}", stacklevel=3)
-        return _in_python(loop, cuts, first)
+        return run_in_python(loop, first)
 
     steps, batch = loop.inputs[0].shape[:2]
     marks = [None if marks is None else marks.unsqueeze(-1) for marks in (loop.live, cuts)]
@@ -169,8 +169,9 @@ def _entering(loop: Loop, cuts: Tensor | None, t: int, inputs: Tensors, state: T
     return inputs, state if cuts is None else [_choose(~cuts[t], part, None) for part in state]
 
 
-def _in_python(loop: Loop, cuts: Tensor | None, first: Tensors | None) -> tuple[Tensors, Tensors]:
-    frames, state, history = [input.unbind() for input in loop.inputs], loop.state, {}
+def run_in_python(loop: Loop, first: Tensors | None = None) -> tuple[Tensors, Tensors]:
+    """`first` is the first step's result, if it has been run."""
+    frames, cuts, state, history = [input.unbind() for input in loop.inputs], loop.cuts(), loop.state, {}
     for t in loop.times():
         inputs, state = _entering(loop, cuts, t, [frame[t] for frame in frames], state)
         new, first = loop.step(inputs, state) if first is None else first, None

@@ -154,9 +154,18 @@ def test_a_subclass_keeps_an_attribute_of_that_name_to_itself():
     assert_same(layer(input), build(nn, "GRU")(input))
 
 
+def test_int8_and_a_stream_s_rows_keep_the_activations():
+    layer, input = build(fused_rnn, "GRU", **ACTIVATIONS), example("GRU")
+    exact, usual = layer(input)[0], build(nn, "GRU")(input)[0]
+    stream = fused_rnn.Stream(layer, 6, precision="int8")
+    for output in (stream(input, rows=[5, 0, 1, 2]), fused_rnn.quantize(layer)(input)[0]):
+        assert (output - exact).norm() < 0.02 * exact.norm() < 0.2 * (usual - exact).norm()
+    assert not stream.state[:, 3:5].any()
+
+
 def test_what_would_drop_an_activation_refuses():
     layer = build(fused_rnn, "LSTM", activation=torch.relu)
-    for tool in (fused_rnn.revert, torch.jit.script, fused_rnn.quantize):
+    for tool in (fused_rnn.revert, torch.jit.script):
         with pytest.raises((ValueError, RuntimeError), match="activation"):
             tool(layer)
     with pytest.raises(TypeError, match=r"such as torch\.relu"):

@@ -290,5 +290,5 @@ def test_threads():
 
 def test_explain():
     text = explain(*problem("TextbookGRU"))
-    assert "Fused" in text and "3 products of the input" in text and "3 products" in text.split("each step")[1]
+    assert "Fused" in text and "at once: 3 products" in text and "each step: 3 products" in text
     assert "cumsum" in explain(lambda x, h: h.cumsum(1), torch.zeros(2, 3, 4), torch.zeros(3, 4))

@@ -134,7 +134,7 @@ class alignas(128) ProgramWorker {
     const int64_t depth_stride = stage.transposed ? view.unit_stride : view.row_stride;
     const int64_t column_stride = stage.transposed ? view.row_stride : view.unit_stride;
     const bool along_depth = (view.unit_stride == 1) == stage.transposed;
-    const Packing packing = stage.hoisted ? plan_.pack_input : plan_.pack_recurrent;
+    const Packing packing = (stage.hoisted ? plan_.input : plan_.recurrent).packing;
     Matrix matrix(arena, *kernels_.matrix, along_depth ? Matrix::Layout::along_depth : Matrix::Layout::across_depth,
                   {stage.depth, own.size, 1, stage.hoisted ? chunk_tokens() : plan_.block_rows}, program_.real,
                   packing);
