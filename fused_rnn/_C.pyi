@@ -39,10 +39,25 @@ def read_attributes(getattr: Any, store: str, module: Any, names: Sequence[str],
 def are_same(one: Sequence[Any], other: Sequence[Any], /) -> bool: ...
 def saved_row(spec: Spec, recompute: bool, is_cuda: bool, /) -> dict[str, Any]: ...
 def plan(
-    spec: Spec, steps: int, batch: int, tokens: int, training: bool, threads: int, packed: PackedMatrix | None = None, /
+    spec: Spec,
+    steps: int,
+    batch: int,
+    tokens: int,
+    training: bool,
+    threads: int,
+    packed: PackedMatrix | None = None,
+    /,
 ) -> dict[str, Any]: ...
 def wavefront(
-    spec: Spec, steps: int, batch: int, tokens: int, training: bool, threads: int, layers: int, packed: PackedMatrix | None = None, /
+    spec: Spec,
+    steps: int,
+    batch: int,
+    tokens: int,
+    training: bool,
+    threads: int,
+    layers: int,
+    packed: PackedMatrix | None = None,
+    /,
 ) -> tuple[list[int], int, list[dict[str, Any]]]: ...
 def instruction_sets() -> list[str]: ...
 def set_overrides(instruction_set: int, /, *fields: int | None) -> None: ...

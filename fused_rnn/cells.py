@@ -22,10 +22,14 @@ class _Cell(nn.Module):
     ) -> None:
         super().__init__()
         if hidden_size < 1 or (input_size is not None and input_size < 1):
-            raise ValueError(f"sizes must be positive, got input_size={input_size}, hidden_size={hidden_size}")
+            raise ValueError(
+                f"sizes must be positive, got input_size={input_size}, hidden_size={hidden_size}"
+            )
         self.input_size, self.hidden_size = input_size, hidden_size
         width = gates * hidden_size
-        self.weight_ih = None if input_size is None else nn.Parameter(torch.empty(width, input_size, **factory))
+        self.weight_ih = (
+            None if input_size is None else nn.Parameter(torch.empty(width, input_size, **factory))
+        )
         self.weight_hh = nn.Parameter(torch.empty(recurrent, **factory))
         self.bias = nn.Parameter(torch.empty(width, **factory))
         self.reset_parameters()
@@ -38,7 +42,9 @@ class _Cell(nn.Module):
     def _gate_inputs(self, input: Tensor) -> Tensor:
         width = self.input_size or len(self.bias)
         if input.dim() != 2 or input.shape[1] != width:
-            raise ValueError(f"{type(self).__name__} takes input of shape (B, {width}), got {tuple(input.shape)}")
+            raise ValueError(
+                f"{type(self).__name__} takes input of shape (B, {width}), got {tuple(input.shape)}"
+            )
         return input + self.bias if self.weight_ih is None else F.linear(input, self.weight_ih, self.bias)
 
     def _zeros(self, input: Tensor) -> Tensor:
@@ -90,8 +96,12 @@ class LiGRUCell(_Cell):
     The paper batch-normalises the input's products: do that outside, with `input_size=None`.
     """
 
-    def __init__(self, input_size: int | None, hidden_size: int, device: Any = None, dtype: Any = None) -> None:
-        super().__init__(input_size, hidden_size, 2, (2 * hidden_size, hidden_size), device=device, dtype=dtype)
+    def __init__(
+        self, input_size: int | None, hidden_size: int, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__(
+            input_size, hidden_size, 2, (2 * hidden_size, hidden_size), device=device, dtype=dtype
+        )
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -112,7 +122,9 @@ class IndRNNCell(_Cell):
     Over T steps the paper keeps `weight_hh` within 2 ** (1 / T) in size, by clamping it after each update.
     """
 
-    def __init__(self, input_size: int | None, hidden_size: int, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self, input_size: int | None, hidden_size: int, device: Any = None, dtype: Any = None
+    ) -> None:
         super().__init__(input_size, hidden_size, 1, (hidden_size,), device=device, dtype=dtype)
 
     def reset_parameters(self) -> None:

@@ -133,7 +133,7 @@ def _step(name: str, w: Weights, x: Tensor, state: _State, act: _Activations = _
 def _advance(
     call: Call, w: Weights, a: Tensor, state: _State, index: int, zoned: _State, act: _Activations = _USUAL
 ) -> _State:
-    """One step, of as many rows as `a` has. `index` counts layers and directions; `zoned` is from `_zoned`."""
+    """One step, of as many rows as `a` has. `index` counts layers and directions."""
     seen = state[0] if call.dropout_mask is None else state[0] * call.dropout_mask[index, : a.shape[0]]
     new = _STEPS[schema.CELLS[call.cell].name](w, act, a, seen, *state)
     if zoned:

@@ -82,7 +82,8 @@ Buffer ProgramCall::read_buffer() {
       strides[i] = given.strides[axis];
     }
     if (!fits || strides[0] != 1)
-      fail("an operand of shape ", given.shape, " does not give ", buffer.width, " adjacent columns to each row");
+      fail("an operand of shape ", given.shape, " does not give ", buffer.width,
+           " adjacent columns to each row");
     buffer.source = {given.data, program_.real, strides[2], strides[1]};
   }
   return buffer;

@@ -15,7 +15,8 @@ constexpr const char* kProgramSchema =
 class ProgramCall {
  public:
   // Throws unless every place that the program names lies inside its buffer.
-  ProgramCall(const Array& words, std::span<const Array> operands, int64_t steps, int64_t batch, bool reverse);
+  ProgramCall(const Array& words, std::span<const Array> operands, int64_t steps, int64_t batch,
+              bool reverse);
 
   // allocate(array) returns the data for each result, in the buffers' order.
   template <class Allocate>

@@ -1,4 +1,5 @@
-// A user's cell, or its adjoint, as plain data. fused_rnn/_scan/lower.py writes it; binding/program.cpp checks it.
+// A user's cell, or its adjoint, as plain data. fused_rnn/_scan/lower.py writes it; binding/program.cpp
+// checks it.
 //
 // Time is cut into chunks, and each chunk runs every stage in order. A run of stages that are not hoisted is
 // repeated for each step of the chunk. A hoisted stage runs once, on the rows of all those steps.
@@ -55,12 +56,12 @@ struct Functions;
 // Calls visit(function). function(load) is the value of the op, where load(i) gives its operand i.
 template <class V, class Visitor>
 FUSED_INLINE void visit_op(Op op, Visitor visit) {
-#define FUSED_CASE(name, operands, value)                                               \
-  case Op::name:                                                                        \
-    return visit([](auto load) __attribute__((always_inline)) -> V {                    \
-      [[maybe_unused]] const V a = load(0), b = operands > 1 ? load(1) : V{},           \
-                               c = operands > 2 ? load(2) : V{};                        \
-      return value;                                                                     \
+#define FUSED_CASE(name, operands, value)                                     \
+  case Op::name:                                                              \
+    return visit([](auto load) __attribute__((always_inline)) -> V {          \
+      [[maybe_unused]] const V a = load(0), b = operands > 1 ? load(1) : V{}, \
+                               c = operands > 2 ? load(2) : V{};              \
+      return value;                                                           \
     });
   switch (op) {
     FUSED_LANE_OPS(FUSED_CASE)

@@ -61,7 +61,7 @@ class FusedModule(nn.Module):
             if function is not None:
                 self._set_activation(name, function)
 
-    def _set_activation(self, name: str, function: Activation | None) -> None:
+    def _set_activation(self, name: str, function: Any) -> None:
         super().__setattr__(name, function)
         chosen = (self._activations or {}) | {name: function}
         self._activations = {key: value for key, value in chosen.items() if value is not None} or None
@@ -86,7 +86,9 @@ class FusedModule(nn.Module):
         suffix = schema.suffixes(self._namesake_flags(), 0)[0]
         optional = [weight for weight in schema.CELLS[self._cell()].weights if weight.option & WITH_WEIGHTS]
         self._added_flags = sum({weight.option for weight in optional if hasattr(self, weight.stem + suffix)})
-        self.__dict__.update({name: None for name in ACTIVATIONS if name in self._options and not hasattr(self, name)})
+        self.__dict__.update(
+            {name: None for name in ACTIVATIONS if name in self._options and not hasattr(self, name)}
+        )
         self._digest()
 
     def _digest(self) -> None:
@@ -120,7 +122,11 @@ class FusedModule(nn.Module):
     def _option(self, name: str) -> Any:
         if name in ACTIVATIONS:
             return (self._activations or {}).get(name)
-        return bool(self._added_flags & OPTIONS[name].flag) if OPTIONS[name].adds_weights else getattr(self, name)
+        return (
+            bool(self._added_flags & OPTIONS[name].flag)
+            if OPTIONS[name].adds_weights
+            else getattr(self, name)
+        )
 
     def _changed_options(self) -> dict[str, Any]:
         changed = {
@@ -130,7 +136,9 @@ class FusedModule(nn.Module):
         return changed | {"quantized": True} if is_quantized else changed
 
     def _lacking_in_torch(self) -> list[str]:
-        lacking = [name for name in self._changed_options() if name not in OPTIONS or OPTIONS[name].changes_results]
+        lacking = [
+            name for name in self._changed_options() if name not in OPTIONS or OPTIONS[name].changes_results
+        ]
         return lacking if lacking or isinstance(self, _NAMESAKES) else ["its cell"]
 
     def reset_parameters(self) -> None:

@@ -37,7 +37,7 @@ class FusedCell(FusedModule, nn.RNNCellBase):
 
 
 class LSTMCell(FusedCell, nn.LSTMCell):
-    """torch.nn.LSTMCell on fused kernels, with `peephole`, `layer_norm` and the activations as for `LSTM`."""
+    """torch.nn.LSTMCell on fused kernels, with `peephole`, `layer_norm` and activations as for `LSTM`."""
 
     _namesake_forward = namesake_forward(nn.LSTMCell)
     peephole: bool
@@ -57,7 +57,13 @@ class LSTMCell(FusedCell, nn.LSTMCell):
         gate_activation: Activation | None = None,
     ) -> None:
         namesake = partial(super().__init__, input_size, hidden_size, bias, device, dtype)
-        self._build(namesake, peephole=peephole, layer_norm=layer_norm, activation=activation, gate_activation=gate_activation)
+        self._build(
+            namesake,
+            peephole=peephole,
+            layer_norm=layer_norm,
+            activation=activation,
+            gate_activation=gate_activation,
+        )
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         if is_scripting():
@@ -89,7 +95,13 @@ class GRUCell(FusedCell, nn.GRUCell):
         gate_activation: Activation | None = None,
     ) -> None:
         namesake = partial(super().__init__, input_size, hidden_size, bias, device, dtype)
-        self._build(namesake, reset_after=reset_after, layer_norm=layer_norm, activation=activation, gate_activation=gate_activation)
+        self._build(
+            namesake,
+            reset_after=reset_after,
+            layer_norm=layer_norm,
+            activation=activation,
+            gate_activation=gate_activation,
+        )
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         if is_scripting():

@@ -59,9 +59,17 @@ def explain(layer: Any, input: Any, state: Any = None) -> str:
         spec = spec_of(call.cell, call.flags, call.input.dtype, *call.layer(index, call.input).sizes())
         if device.type == "cpu" and index == 0:
             threads = torch.get_num_threads()
-            thread_of, window, plans = _C.wavefront(spec, steps, batch, tokens, training, threads, call.layers(), packed)
+            thread_of, window, plans = _C.wavefront(
+                spec, steps, batch, tokens, training, threads, call.layers(), packed
+            )
             if thread_of:
-                return "\n".join([lines[0], *_wavefront_plan(thread_of, window), *(f"  layer {k}'s {_products(call, plan)}" for k, plan in enumerate(plans[:2]))])
+                return "\n".join(
+                    [
+                        lines[0],
+                        *_wavefront_plan(thread_of, window),
+                        *(f"  layer {k}'s {_products(call, plan)}" for k, plan in enumerate(plans[:2])),
+                    ]
+                )
         many = index == 1 and call.layers() > 2
         lines.append(f"Layers 1 to {call.layers() - 1}:" if many else f"Layer {index}:")
         if device.type == "cuda":

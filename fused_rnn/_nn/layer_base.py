@@ -79,7 +79,9 @@ class FusedLayer(FusedModule, FlatWeights):
         if self._has_rates and (self.training or self._has_zoneout):  # Dynamo would make each rate a symbol
             noise = Noise(self.training, self.dropout, self.recurrent_dropout, self.zoneout)
         engine = run if self._activations is None else partial(run_with_activations, self._activations)
-        return runner(engine, self._cell(), flags, self._read_weights(), input, hx, lengths, reset, mask, noise)
+        return runner(
+            engine, self._cell(), flags, self._read_weights(), input, hx, lengths, reset, mask, noise
+        )
 
     def _permutes(self) -> bool:
         return type(self).permute_hidden not in _STOCK_PERMUTATIONS or "permute_hidden" in self.__dict__

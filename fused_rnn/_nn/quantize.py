@@ -86,7 +86,9 @@ def _matrices(layer: nn.Module) -> dict[str, PackedWeight]:
 # Pickled layers name these two hooks, so they must stay in this module.
 def _save_matrices(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for name, matrix in _matrices(layer).items():
-        state.update({prefix + name + suffix: part for suffix, part in zip(_SUFFIXES, matrix.parts(), strict=True)})
+        state.update(
+            {prefix + name + suffix: part for suffix, part in zip(_SUFFIXES, matrix.parts(), strict=True)}
+        )
 
 
 def _load_matrices(

@@ -60,7 +60,9 @@ class Stream:
         self._layer_dtype = call.weights[0].dtype
         if isinstance(call.weights[0], PackedWeight) and precision not in ("float32", "int8"):
             raise ValueError(f"a quantized layer streams in int8, so precision cannot be {precision!r}")
-        dtype = torch.promote_types(self._layer_dtype, torch.float32) if precision == "float32" else torch.float32
+        dtype = (
+            torch.promote_types(self._layer_dtype, torch.float32) if precision == "float32" else torch.float32
+        )
         self._is_cell = bool(call.flags & schema.SINGLE_STEP)
         self._options = call.cell, call.flags & ~(schema.SINGLE_STEP | schema.RECOMPUTE), call.zoneout
         with torch.inference_mode(False), torch.no_grad():  # or the state could be set only in that mode
@@ -122,8 +124,12 @@ class Stream:
         plain = torch.empty(frame.shape, dtype=h.dtype, device="cpu")
         plain.copy_(check_storage(frame, "the frame").detach().to_dense())
         if self._activations:
-            return self._run_with_activations(plain, slice(None) if numbers is None else numbers).to(frame.dtype)
-        return torch.from_numpy(_C.step_stream(self._native, plain.numpy(), numbers)).to(frame.dtype, copy=True)
+            return self._run_with_activations(plain, slice(None) if numbers is None else numbers).to(
+                frame.dtype
+            )
+        return torch.from_numpy(_C.step_stream(self._native, plain.numpy(), numbers)).to(
+            frame.dtype, copy=True
+        )
 
     def _run_with_activations(self, frame: Tensor, rows: Any) -> Tensor:
         (cell, flags, zoneout), state = self._options, tuple(part[:, rows] for part in self._state)
@@ -194,9 +200,12 @@ class Stream:
         return state | {"_weights": tuple(_copies(self._weights)), "_state": _copies(self._state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _weights=tuple(_copies(state["_weights"])), _state=_copies(state["_state"]))
+        self.__dict__.update(
+            state, _weights=tuple(_copies(state["_weights"])), _state=_copies(state["_state"])
+        )
         cell, flags, _ = self._options
-        if isinstance(first := self._weights[0], Tensor) and first.dtype != torch.bfloat16:  # an older pickle
+        first = self._weights[0]
+        if isinstance(first, Tensor) and first.dtype != torch.bfloat16 and not self._activations:  # older
             stems = Call(first, self._weights, cell, flags).stems()
             pairs = zip(self._weights, stems, strict=True)
             self._weights = tuple(_snapshot(w, cell, stem, first.dtype, "float32") for w, stem in pairs)

@@ -4,7 +4,6 @@ The extension checks its arguments itself, so an eager call comes here only once
 routes that never reach it (the reference, fake tensors, standard operators) come here first.
 """
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,10 +29,8 @@ def is_recorded() -> bool:
     """Something traces, exports or transforms the call, and would miss what the kernels do outside an op."""
     if torch.jit.is_tracing() or _torch.is_transformed() or torch.compiler.is_exporting():
         return True
-    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")  # importing it takes a second
-    return type(torch.empty(0)).__torch_dispatch__ is not Tensor.__torch_dispatch__ or bool(
-        tracing and tracing.get_proxy_mode()
-    )
+    is_faked = type(torch.empty(0)).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_faked or _torch.is_making_graph()
 
 
 def autocast_dtype(input: Tensor) -> torch.dtype | None:

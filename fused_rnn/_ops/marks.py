@@ -47,7 +47,8 @@ def as_marks(given: Tensor | None, name: str, input: Tensor) -> Tensor | None:
 def check_marks(marks: Tensor | None, name: str, leading: Sequence[int]) -> None:
     if marks is not None and not torch.jit.is_tracing() and marks.shape != leading:
         raise ValueError(
-            f"{name} must have the input's shape less its last axis, {tuple(leading)}; got {tuple(marks.shape)}"
+            f"{name} must have the input's shape less its last axis, {tuple(leading)}; "
+            f"got {tuple(marks.shape)}"
         )
 
 

@@ -47,7 +47,7 @@ def options_in(call: Call) -> list[str]:
 
 
 def check_option(name: str, value: Any) -> Any:
-    """A switch or a rate, as a plain bool or float; or an activation, which is None if it is the usual one."""
+    """A switch or a rate, as a plain bool or float; or an activation, with None for the usual one."""
     if name in ACTIVATIONS:
         if value is not None and (not callable(value) or isinstance(value, type)):
             raise TypeError(f"{name} should be a function of a tensor, such as torch.relu, got {value!r}")

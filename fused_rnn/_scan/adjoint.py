@@ -50,7 +50,20 @@ _RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
 }
 _FLAT = {"detach", "less", "less_equal", "equal", "round"}
 # Quicker to compute again than to store.
-_CHEAP = {*_FLAT, "add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where", "spread", "columns", "join"}
+_CHEAP = {
+    *_FLAT,
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "abs",
+    "minimum",
+    "maximum",
+    "where",
+    "spread",
+    "columns",
+    "join",
+}
 _CHEAP |= {"given", "literal", "through_sigmoid", "through_tanh"}
 
 
@@ -82,11 +95,13 @@ def choose_record(forward: Recurrence, needs: frozenset[int]) -> list[Node]:
 def differentiate(
     forward: Recurrence, record: Sequence[Node], needs: frozenset[int], present: Sequence[bool]
 ) -> Adjoint:
-    """`present` says which of the results have a gradient. `record` is the last output, if it has any nodes."""
+    """`present` says which of the results have a gradient. Any `record` is the last output."""
     recurrence, result_of = _Derivation(forward, needs, present).adjoint()
     stored, first = {}, 0
     for node in record:
-        stored[node] = columns(given(forward.operand_count, forward.outputs[-1].width, True), first, node.width)
+        stored[node] = columns(
+            given(forward.operand_count, forward.outputs[-1].width, True), first, node.width
+        )
         first += node.width
     new = graph.substitute(recurrence.roots(), stored)
     recurrence = recurrence._replace(
@@ -121,7 +136,7 @@ class _Derivation:
         outputs = {node.detail.operand: self._gathered(node) for node in reached if node.detail.per_step}
         result_of = {operand: index for index, operand in enumerate(outputs)}
 
-        carries = []
+        carries: list[tuple[Node, Node]] = []
         for (state, _), incoming in zip(self.forward.carries, incoming_states, strict=True):
             operand, starts_at_zero = state.detail
             if operand in self.needs and not starts_at_zero:
@@ -180,12 +195,12 @@ class _Derivation:
                 self._send(part, columns(d, first, part.width))
                 first += part.width
         elif node.op == "product":
-            self._through_product(node.args, *node.detail, d)
+            self._through_product(node.args, d, *node.detail)
         else:
             for arg, share in zip(node.args, _RULES[node.op](d, node, *node.args), strict=True):
                 self._send(arg, share)
 
-    def _through_product(self, args: Sequence[Node], window: Window, transposed: bool, d: Node) -> None:
+    def _through_product(self, args: Sequence[Node], d: Node, window: Window, transposed: bool) -> None:
         operand, *bias = args
         self._send(operand, product(d, window, not transposed, operand.width))
         for row in bias:

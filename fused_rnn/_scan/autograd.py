@@ -105,7 +105,9 @@ class _Recur(torch.autograd.Function):
             unused = [None] * (kernel.recurrence.operand_count - len(operands))
             operands, extent = [*operands, *unused, record, *incoming], (steps, batch, not reverse)
             is_plain = not _torch.is_transformed() and have_storage(incoming)
-            results = adjoint(operands, extent) if is_plain else evaluate(adjoint.recurrence, operands, *extent)
+            results = (
+                adjoint(operands, extent) if is_plain else evaluate(adjoint.recurrence, operands, *extent)
+            )
             for operand, result in result_of.items():
                 gradients[operand] = results[result].sum_to_size(shapes[operand])
         return None, None, *gradients

@@ -132,7 +132,21 @@ def _with_aliases(table: dict[str, Callable[..., Any]]) -> dict[str, Callable[..
     return {name: function for names, function in table.items() for name in names.split()}
 
 
-_DIRECT = ("neg", "abs", "round", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf", "sigmoid", "tanh")
+_DIRECT = (
+    "neg",
+    "abs",
+    "round",
+    "sqrt",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sin",
+    "cos",
+    "erf",
+    "sigmoid",
+    "tanh",
+)
 # Their results must be floating-point.
 ARITHMETIC = {name: _unary(name) for name in _DIRECT} | _with_aliases(
     {
@@ -198,7 +212,9 @@ LOGIC = _with_aliases(
         "invert logical_not bitwise_not": _is_zero,
         "and logical_and bitwise_and": lambda input, other: where(input, 1 - _is_zero(other), 0),
         "or logical_or bitwise_or": lambda input, other: where(input, 1, 1 - _is_zero(other)),
-        "xor logical_xor bitwise_xor": lambda input, other: 1 - lanes("equal", _is_zero(input), _is_zero(other)),
+        "xor logical_xor bitwise_xor": lambda input, other: (
+            1 - lanes("equal", _is_zero(input), _is_zero(other))
+        ),
         "where": lambda condition, input, other: where(condition, input, other),
         "where_method": lambda input, condition, other: where(condition, input, other),
         "masked_fill": lambda input, mask, value: where(mask, value, input),

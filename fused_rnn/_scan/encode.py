@@ -1,10 +1,10 @@
 """Writes a recurrence as the words that csrc/binding/program.cpp reads.
 
-    program      the count of buffers, the buffers, the count of stages, the stages
-    buffer       kind, width, and what that kind needs: a value, a number, rows or an operand
-    stage        work, width, and what that work needs: instructions, or sizes and places
-    instruction  op, the result's place, each operand's place
-    place        buffer, column, and in a matrix or a sum the row
+program      the count of buffers, the buffers, the count of stages, the stages
+buffer       kind, width, and what that kind needs: a value, a number, rows or an operand
+stage        work, width, and what that work needs: instructions, or sizes and places
+instruction  op, the result's place, each operand's place
+place        buffer, column, and in a matrix or a sum the row
 """
 
 import struct
@@ -67,7 +67,14 @@ class _Writer:
         if task.op == "total":
             return [work, first.width, *self._result(task), *places[0]]
         if task.op == "outer":
-            return [work, task.width, first.width, *self._window(task.home[0], task.detail), *places[0], *places[1]]
+            return [
+                work,
+                task.width,
+                first.width,
+                *self._window(task.home[0], task.detail),
+                *places[0],
+                *places[1],
+            ]
         window, transposed = task.detail
         matrix = self.matrices.setdefault(window.operand, Buffer("matrix", window.shape[1], window))
         sizes = [work, task.width, first.width, task.is_hoisted, transposed]

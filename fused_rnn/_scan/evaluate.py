@@ -21,7 +21,9 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def evaluate(recurrence: Recurrence, operands: Sequence[Any], steps: int, batch: int, reverse: bool) -> list[Tensor]:
+def evaluate(
+    recurrence: Recurrence, operands: Sequence[Any], steps: int, batch: int, reverse: bool
+) -> list[Tensor]:
     like = next(operand for operand in operands if operand is not None)
     factory: Any = {"dtype": like.dtype, "device": like.device}
 

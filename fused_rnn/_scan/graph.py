@@ -1,4 +1,4 @@
-"""One step of a recurrence as a graph. Every node has a row for each row of the batch, and `width` columns."""
+"""One step of a recurrence as a graph. Every node has the batch's rows, and `width` columns."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Union
@@ -173,9 +173,12 @@ def join(parts: Iterable[Node]) -> Node:
     return flat[0] if len(flat) == 1 else _node("join", flat, sum(part.width for part in flat))
 
 
-def in_order(roots: Iterable[Any], inputs: Callable[[Any], Iterable[Any]] = lambda node: node.args) -> list[Any]:
+def in_order(
+    roots: Iterable[Any], inputs: Callable[[Any], Iterable[Any]] = lambda node: node.args
+) -> list[Any]:
     """The roots and all that they read, each after its inputs."""
-    order, seen, stack = [], set(), [(None, iter(roots))]
+    order: list[Any] = []
+    seen, stack = set(), [(None, iter(roots))]
     while stack:
         following = next((item for item in stack[-1][1] if item not in seen), None)
         if following is None:

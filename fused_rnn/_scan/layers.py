@@ -44,7 +44,9 @@ def _run_direction(
 
     def step(inputs: Tensors, state: Any) -> Tensors:
         frame, *zoned = inputs
-        return reference._advance(call, w, reference._affine(w, "ih", frame), state, index, zoned, activations)
+        return reference._advance(
+            call, w, reference._affine(w, "ih", frame), state, index, zoned, activations
+        )
 
     zoned = []
     if call.zoneout_seeds is not None:
@@ -52,5 +54,7 @@ def _run_direction(
     reverse, outputs = index % call.directions() == 1, len(state) if call.flags & RETURN_STATES else 1
     live = None if live is None else live.squeeze(-1)
     loop = Loop(step, [x, *zoned], state, reverse, live, call.reset, outputs)
-    histories, final = run_in_python(loop) if x.shape[0] == 1 else run_loop(loop)  # a tape would run that step too
+    histories, final = (
+        run_in_python(loop) if x.shape[0] == 1 else run_loop(loop)
+    )  # a tape would run that step too
     return [final, histories]

@@ -23,7 +23,9 @@ _RANDOM = ("rand", "dropout", "bernoulli", "normal", "multinomial", "gumbel", "p
 
 
 class Loop(NamedTuple):
-    step: Callable[[Tensors, Tensors], Tensors]  # from one time of each input, and the state, to the next state
+    step: Callable[
+        [Tensors, Tensors], Tensors
+    ]  # from one time of each input, and the state, to the next state
     inputs: Tensors  # each (T, B, ...)
     state: Tensors  # each (B, ...)
     reverse: bool = False
@@ -86,7 +88,7 @@ def why_not_tried(loop: Loop) -> str:
 
 
 def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | str]:
-    """Really runs it, so that a loop can go on from its results. With those, the kernel or why there is none."""
+    """Really runs it, so that a loop can go on from its results. Also the kernel, or why there is none."""
     for tensor in (*loop.inputs, *loop.state):
         check_storage(tensor)
     t, device = loop.times()[0], loop.inputs[0].device
@@ -127,7 +129,9 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
     if isinstance(compiled, str):
         return first, compiled
     kernel, constants, dtype = compiled
-    return first, Fused(kernel, [_prepared(tape.tensors[n], shape, dtype, device) for n, shape in constants], dtype)
+    return first, Fused(
+        kernel, [_prepared(tape.tensors[n], shape, dtype, device) for n, shape in constants], dtype
+    )
 
 
 @lru_cache(maxsize=256)
@@ -163,7 +167,9 @@ def _choose(rows: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:
     return torch.where(condition, chosen, torch.zeros_like(chosen) if other is None else other)
 
 
-def _entering(loop: Loop, cuts: Tensor | None, t: int, inputs: Tensors, state: Tensors) -> tuple[Tensors, Tensors]:
+def _entering(
+    loop: Loop, cuts: Tensor | None, t: int, inputs: Tensors, state: Tensors
+) -> tuple[Tensors, Tensors]:
     if loop.live is not None:
         inputs = [_choose(loop.live[t], input, None) for input in inputs]  # padding may hold NaN
     return inputs, state if cuts is None else [_choose(~cuts[t], part, None) for part in state]

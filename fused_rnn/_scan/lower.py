@@ -170,7 +170,9 @@ def _assign_phases(tasks: list[Task]) -> list[Task]:
                 copy.phase, task.inputs[index] = main, view._replace(task=copy)
     for task in tasks:
         task.after = [reader for reader in task.after if reader.phase <= main]
-        task.after += [copy for state, copy in copies.items() if task.home is state.home and task is not state]
+        task.after += [
+            copy for state, copy in copies.items() if task.home is state.home and task is not state
+        ]
 
     # What needs no state waits until it is wanted, so that it can stay in a register.
     wanted_by: dict[Task, int] = defaultdict(lambda: main)
@@ -204,8 +206,12 @@ def _gather_lanes(waiting: list[Task], width: int, done: set[Task]) -> list[Task
     for task in waiting:
         if task.width != width or task.op in NOT_LANES or len(stage) == _C.MOST_INSTRUCTIONS:
             continue
-        can_read = all(view.task in done or (view.task in stage and view.width == width) for view in task.inputs)
-        can_write = all(reader in done or (reader in stage and reader.op != "spread") for reader in task.after)
+        can_read = all(
+            view.task in done or (view.task in stage and view.width == width) for view in task.inputs
+        )
+        can_write = all(
+            reader in done or (reader in stage and reader.op != "spread") for reader in task.after
+        )
         if can_read and can_write:
             stage[task] = None
     return list(stage)

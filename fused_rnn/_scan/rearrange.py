@@ -11,8 +11,12 @@ from .graph import Node, Unfusable, columns, join, spread
 from .tape import Slot
 
 _MOST_RUNS = 256
-_METHODS = "chunk split split_with_sizes tensor_split unsafe_chunk unsafe_split unbind narrow select view view_as"
-_METHODS += " reshape reshape_as flatten unflatten squeeze unsqueeze transpose swapaxes permute movedim expand"
+_METHODS = (
+    "chunk split split_with_sizes tensor_split unsafe_chunk unsafe_split unbind narrow select view view_as"
+)
+_METHODS += (
+    " reshape reshape_as flatten unflatten squeeze unsqueeze transpose swapaxes permute movedim expand"
+)
 _METHODS += " expand_as repeat repeat_interleave tile flip roll"
 REARRANGERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(Tensor, name) for name in _METHODS.split()},
@@ -22,7 +26,11 @@ REARRANGERS: dict[str, Callable[..., Any]] = {
 
 
 def rearrange(
-    name: str, arguments: Any, keywords: dict[str, Any], results: Sequence[Slot], node_of: Callable[[Slot], Node]
+    name: str,
+    arguments: Any,
+    keywords: dict[str, Any],
+    results: Sequence[Slot],
+    node_of: Callable[[Slot], Node],
 ) -> list[Node]:
     sources: list[Node] = []
     stride = 1 << 32  # between the numbers of two rows
@@ -36,8 +44,14 @@ def rearrange(
             first = sum(source.width for source in sources)
             sources.append(node_of(value))
             within = torch.arange(first, first + sources[-1].width, device="cpu")
-            return (stride * torch.arange(value.shape[0], device="cpu").unsqueeze(1) + within).view(value.shape)
-        return type(value)(numbered(item, is_data) for item in value) if isinstance(value, tuple | list) else value
+            return (stride * torch.arange(value.shape[0], device="cpu").unsqueeze(1) + within).view(
+                value.shape
+            )
+        return (
+            type(value)(numbered(item, is_data) for item in value)
+            if isinstance(value, tuple | list)
+            else value
+        )
 
     if any(isinstance(value, torch.dtype) for value in (*arguments, *keywords.values())):
         raise Unfusable("views a tensor as another dtype")
@@ -47,7 +61,9 @@ def rearrange(
     )
     nodes = []
     for numbers, result in zip([moved] if isinstance(moved, Tensor) else moved, results, strict=True):
-        within = numbers.reshape(len(numbers), -1) - stride * torch.arange(len(numbers), device="cpu").unsqueeze(1)
+        within = numbers.reshape(len(numbers), -1) - stride * torch.arange(
+            len(numbers), device="cpu"
+        ).unsqueeze(1)
         if numbers.shape != result.shape or not torch.equal(within, within[:1].expand_as(within) % stride):
             raise Unfusable(f"mixes the rows of the batch, with {name}")
         nodes.append(gather(join(sources), within[0]))

@@ -105,7 +105,9 @@ def _call_cell(cell: Cell, like: Any, inputs: Tensors, state: Tensors) -> Tensor
         shapes = f"an input of shape {tuple(inputs[0].shape)} and a state of {_describe(state)}"
         raise type(error)(f"the cell failed on {shapes}: {error}") from error
     new = _parts(result, "the cell's result")
-    if isinstance(result, Tensor) != isinstance(like, Tensor) or [t.shape for t in new] != [t.shape for t in state]:
+    if isinstance(result, Tensor) != isinstance(like, Tensor) or [t.shape for t in new] != [
+        t.shape for t in state
+    ]:
         raise ValueError(
             f"the cell must return its next state, shaped as it was given: it took {_describe(state)} "
             f"as a {type(like).__name__}, and returned {_describe(new)} as a {type(result).__name__}"

@@ -33,11 +33,18 @@ def _names_in(code: CodeType) -> frozenset[str]:
 
 
 def _numpy_state(source: Any) -> Any:
-    return str(source.bit_generator.state) if isinstance(source, np.random.Generator) else source.get_state()[2:]
+    return (
+        str(source.bit_generator.state) if isinstance(source, np.random.Generator) else source.get_state()[2:]
+    )
 
 
-# For what keeps its state where the garbage collector does not see it
-_READERS: list[tuple[Any, Callable[[Any], Any]]] = [
+_ROLES: list[tuple[Any, Any]] = [
+    (_INERT, "inert"),
+    (Tensor, "tensor"),
+    (dict | list | tuple | set | deque, "container"),
+    (FunctionType, "function"),
+    (type | ModuleType, "namespace"),
+    # These keep their state where the garbage collector does not see it.
     (np.ndarray, lambda array: array.tobytes() if array.size <= _LONGEST else None),
     (np.random.Generator | np.random.RandomState, _numpy_state),
     (random.Random, random.Random.getstate),
@@ -46,16 +53,9 @@ _READERS: list[tuple[Any, Callable[[Any], Any]]] = [
 
 
 @lru_cache(maxsize=1024)
-def _role_of(kind: type) -> Any:
+def _role_of(kind: Any) -> Any:
     """A word for how its instances are walked, or a function that reads their state."""
-    for bases, role in [
-        (_INERT, "inert"),
-        (Tensor, "tensor"),
-        (dict | list | tuple | set | deque, "container"),
-        (FunctionType, "function"),
-        (type | ModuleType, "namespace"),
-        *_READERS,
-    ]:
+    for bases, role in _ROLES:
         if issubclass(kind, bases):
             return role
     if hasattr(kind, "__next__") and not isinstance(kind.__next__, FunctionType):
@@ -89,7 +89,7 @@ class Surroundings:
         while frontier and len(seen) < _MOST_OBJECTS:
             holders, following = [], []
             for item in frontier:
-                role = _role_of(type(item))
+                role = _role_of(type(item))  # type: ignore[arg-type]
                 if role == "inert" or id(item) in seen:
                     continue
                 seen[id(item)] = item

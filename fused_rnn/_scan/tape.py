@@ -39,7 +39,9 @@ _METADATA |= {"untyped_storage"}  # our own checks ask for it
 _FACTORIES = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _ADAPTERS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _MUTATORS = {"setitem", "set", "batch_norm", "instance_norm", "backward", "register_hook"}
-_AUGMENTED = {f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")}
+_AUGMENTED = {
+    f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")
+}
 
 # Functions of this package's that a tape takes as they are
 PRIMITIVES: set[Callable[..., Any]] = set()
@@ -110,7 +112,7 @@ class Tape(TorchFunctionMode):
                 return DECOMPOSITIONS[function](*args, **kwargs)
         self.names.append(name)
         self._varies = False
-        arguments = (tuple, *map(self._encode, args))
+        arguments: tuple[Any, ...] = (tuple, *map(self._encode, args))
         keywords = tuple([(key, self._encode(value)) for key, value in kwargs.items()]) if kwargs else ()
         varies = self._varies and name not in _FACTORIES
         if name in _ADAPTERS:
@@ -126,7 +128,11 @@ class Tape(TorchFunctionMode):
             name += "_"
         if "generator" in kwargs:
             self.objection = f"draws random numbers at each step, with {name}"
-        elif name in _MUTATORS or kwargs.get("out") is not None or (name[-1:] == "_" and not self._owns(arguments)):
+        elif (
+            name in _MUTATORS
+            or kwargs.get("out") is not None
+            or (name[-1:] == "_" and not self._owns(arguments))
+        ):
             self.objection = f"changes a tensor in place at each step, with {name}"
         elif varies and torch.is_grad_enabled() != self._grad_enabled:
             self.objection = f"calls {name} in an autograd.Function or with another grad mode"
@@ -138,7 +144,11 @@ class Tape(TorchFunctionMode):
         return len(arguments) > 1 and isinstance(arguments[1], Slot) and arguments[1].varies
 
     def _add(self, tensor: Tensor, varies: bool) -> Slot:
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided or tensor.is_nested:
+        if (
+            type(tensor) not in (Tensor, nn.Parameter)
+            or tensor.layout is not torch.strided
+            or tensor.is_nested
+        ):
             self.objection = f"uses a {type(tensor).__name__} that is not an ordinary dense tensor"
             return Slot(-1, torch.Size(), tensor.dtype, varies)
         slot = self._slots[id(tensor)] = _new(Slot, (len(self.tensors), tensor.shape, tensor.dtype, varies))

@@ -126,7 +126,9 @@ class _Translator:
     def operand(self, slot: Slot, shape: tuple[int, ...], is_matrix: bool = False) -> int:
         if slot.dtype.is_complex:
             raise Unfusable("uses complex numbers")
-        return self.constants.setdefault((slot.number, shape, is_matrix), self.first_constant + len(self.constants))
+        return self.constants.setdefault(
+            (slot.number, shape, is_matrix), self.first_constant + len(self.constants)
+        )
 
     def broadcast(self, slot: Slot, shape: Sequence[int]) -> Node:
         own = (1,) * (len(shape) - len(slot.shape)) + tuple(slot.shape)
@@ -159,7 +161,7 @@ class _Translator:
 
     def multiply(self, node: Node, window: Window, transposed: bool, width: int, bias: Node | None) -> Node:
         """Of cat([x, h]), the part that needs no state gets a product of its own, which can be hoisted."""
-        terms = []
+        terms: list[Node] = []
         for _, run in groupby(node.args if node.op == "join" else [node], lambda part: part.reads_state):
             part = join(map(self.guard, run))
             terms.append(self.guard(graph.product(part, window, transposed, width, None if terms else bias)))
@@ -188,7 +190,9 @@ class _Translator:
         shape = (heads * height, breadth)
         windows = [Window(self.operand(weight, shape, True), shape, head * height) for head in range(heads)]
         parts = [columns(node, head * depth, depth) for head in range(heads)]
-        return join(self.multiply(*pair, transposed, width, None) for pair in zip(parts, windows, strict=True))
+        return join(
+            self.multiply(*pair, transposed, width, None) for pair in zip(parts, windows, strict=True)
+        )
 
     def along(self, input: Slot, dim: Any, function: Callable[[Node], Node]) -> Node:
         """Applies `function` to each run that the axes `dim` span."""
@@ -224,11 +228,16 @@ class _Translator:
         kept, summed, made = left[:-1], left[-1], result[-1]
         forms = {kept[1:] + made + summed: True, kept[1:] + summed + made: False}
         is_product = result == kept + made and len(set(left + made)) == len(left) + 1 and right in forms
-        if not is_product or len(left) not in (2, 3) or (len(left) == 3 and input.shape[1] != weight.shape[0]):
+        if (
+            not is_product
+            or len(left) not in (2, 3)
+            or (len(left) == 3 and input.shape[1] != weight.shape[0])
+        ):
             raise Unfusable(f"calls einsum with {equation!r}")
         if input.shape[-1] != weight.shape[right.index(summed)]:
             raise Unfusable("calls einsum with broadcasting")
-        return (self.affine if len(left) == 2 else self.blocks)(input, weight, forms[right])
+        multiply: Any = self.affine if len(left) == 2 else self.blocks
+        return multiply(input, weight, forms[right])
 
     def call_sum(self, input: Slot, dim: Any = None, keepdim: bool = False) -> Node:
         return self.along(input, dim, graph.total)
@@ -237,7 +246,13 @@ class _Translator:
         return self.along(input, dim, rows.mean)
 
     def call_var(
-        self, input: Slot, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+        self,
+        input: Slot,
+        dim: Any = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: Any = None,
     ) -> Node:
         correction = int(unbiased) if correction is None else correction
         return self.along(input, dim, partial(rows.variance, correction=correction))
@@ -248,12 +263,16 @@ class _Translator:
     def call_vector_norm(self, x: Slot, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Node:
         return self.along(x, dim, partial(rows.length, order=ord))
 
-    def call_norm(self, input: Slot, p: Any = 2, dim: Any = None, keepdim: bool = False, **unset: Any) -> Node:
+    def call_norm(
+        self, input: Slot, p: Any = 2, dim: Any = None, keepdim: bool = False, **unset: Any
+    ) -> Node:
         if type(dim) is not int or any(unset.values()):
             raise Unfusable("takes a norm over several axes")
         return self.call_vector_norm(input, p, dim)
 
-    def call_normalize(self, input: Slot, p: Any = 2, dim: int = 1, eps: float = 1e-12, out: None = None) -> Node:
+    def call_normalize(
+        self, input: Slot, p: Any = 2, dim: int = 1, eps: float = 1e-12, out: None = None
+    ) -> Node:
         return self.along(input, dim, lambda run: run / ARITHMETIC["clamp_min"](rows.length(run, p), eps))
 
     def call_softmax(self, input: Slot, dim: Any = None, _stacklevel: int = 3, dtype: None = None) -> Node:
@@ -267,14 +286,18 @@ class _Translator:
 
     def call_rms_norm(self, input: Slot, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Node:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps if eps is None else eps
-        node = self.along(input, range(-len(normalized_shape), 0), partial(rows.scaled_by_mean_square, eps=eps))
+        node = self.along(
+            input, range(-len(normalized_shape), 0), partial(rows.scaled_by_mean_square, eps=eps)
+        )
         return self.gain_and_shift(node, input, weight, None)
 
     def call_group_norm(
         self, input: Slot, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
     ) -> Node:
         _, width = input.shape
-        node = rows.for_each_run(self.varying(input), width // num_groups, partial(rows.standardized, eps=eps))
+        node = rows.for_each_run(
+            self.varying(input), width // num_groups, partial(rows.standardized, eps=eps)
+        )
         return self.gain_and_shift(node, input, weight, bias)
 
     def call_prelu(self, input: Slot, weight: Slot) -> Node:
@@ -283,4 +306,6 @@ class _Translator:
 
     def call_glu(self, input: Slot, dim: int = -1) -> Node:
         half = input.shape[-1] // 2
-        return self.along(input, dim, lambda run: columns(run, 0, half) * ARITHMETIC["sigmoid"](columns(run, half, half)))
+        return self.along(
+            input, dim, lambda run: columns(run, 0, half) * ARITHMETIC["sigmoid"](columns(run, half, half))
+        )

@@ -92,7 +92,9 @@ def test_a_bad_mask_is_named():
 
 @pytest.mark.parametrize("name", ["LSTM", "GRU"])
 @pytest.mark.parametrize("given", ["", "mask lengths reset"])
-@pytest.mark.parametrize("functions", [ACTIVATIONS, {"activation": torch.relu}, {"gate_activation": lambda x: x.sin()}])
+@pytest.mark.parametrize(
+    "functions", [ACTIVATIONS, {"activation": torch.relu}, {"gate_activation": lambda x: x.sin()}]
+)
 def test_activations(name, given, functions, device):
     layer = build(fused_rnn, name, num_layers=2, bidirectional=True, **functions).to(device)
     input = example(name, 6, 6, device=device, requires_grad=True)
@@ -120,7 +122,9 @@ def test_a_cell_and_a_stream_with_activations_follow_the_layer(name):
     "problem",
     [
         problem.using(dtype=torch.float64)
-        for problem in each_cell_with([f"{ALL_OPTIONS} return_states", "packed dropout zoneout eval no_state"])
+        for problem in each_cell_with(
+            [f"{ALL_OPTIONS} return_states", "packed dropout zoneout eval no_state"]
+        )
         if not problem.cell.startswith("rnn")
     ],
     ids=str,

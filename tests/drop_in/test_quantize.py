@@ -53,7 +53,12 @@ def assert_near_float64(problem, **plan):
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 @pytest.mark.parametrize("plan", PLANS, ids=str)
 def test_every_option(plan, instruction_set):
-    features = ["no_state no_bias batch_first", "packed bidirectional", "dropout strided return_states", ALL_OPTIONS]
+    features = [
+        "no_state no_bias batch_first",
+        "packed bidirectional",
+        "dropout strided return_states",
+        ALL_OPTIONS,
+    ]
     for problem in each_cell_with(features, steps=7, batch=9, hidden=46):
         assert_near_float64(problem, instruction_set=instruction_set, **plan)
 
@@ -162,7 +167,9 @@ def test_copies_and_checkpoints(duplicate):
 def test_the_checkpoint_is_as_documented_and_small():
     layer = LSTM(100, 150, 2)
     state = quantized(layer).state_dict()
-    values, rows, columns = (state[f"weight_hh_l1_{part}"] for part in ("int8", "row_scales", "column_scales"))
+    values, rows, columns = (
+        state[f"weight_hh_l1_{part}"] for part in ("int8", "row_scales", "column_scales")
+    )
     assert values.dtype == torch.int8 and values.abs().amax(1).eq(127).all()
     assert relative_error(values * rows[:, None] * columns, layer.weight_hh_l1) < 0.005
     size = sum(weight.nbytes for weight in layer.parameters())
@@ -236,7 +243,11 @@ def test_the_usual_ways_to_call():
     [
         (lambda layer: layer(torch.zeros(2, 1, 4)), RuntimeError, "Expected 3, got 4"),
         (lambda layer: layer(torch.zeros(2, 1, 3).double()), ValueError, "dtype"),
-        (lambda layer: layer(torch.zeros(2, 1, 3), torch.zeros(1, 2, 4)), RuntimeError, "Expected hidden size"),
+        (
+            lambda layer: layer(torch.zeros(2, 1, 3), torch.zeros(1, 2, 4)),
+            RuntimeError,
+            "Expected hidden size",
+        ),
         (lambda layer: layer(torch.zeros(2, 1, 3), lengths=[3]), ValueError, "lengths"),
         (lambda layer: torch.jit.trace(layer, torch.zeros(2, 1, 3)), RuntimeError, "cannot be traced"),
         (lambda layer: torch.export.export(layer, (torch.zeros(2, 1, 3),)), RuntimeError, "cannot be traced"),

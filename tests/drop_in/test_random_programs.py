@@ -115,7 +115,8 @@ def test_results_and_gradients_are_torch_nn_s(pair, data):
     for own, other in zip(floats(odd), floats(plain), strict=True):
         own.requires_grad = other.requires_grad = not own.is_inference() and draw(st.booleans())
     incoming = [FORMS[draw(forms)](torch.randn_like(part)) for part in floats(theirs(wrap(input), state))]
-    create_graph = draw(st.integers(0, 4)) == 0
+    # A graph would have to save the gradients, which torch.nn cannot do either for inference tensors.
+    create_graph = draw(st.integers(0, 4)) == 0 and not any(part.is_inference() for part in incoming)
 
     def run(module, arguments, incoming, edit=lambda: None, is_checkpointed=False):
         def call(input, state):

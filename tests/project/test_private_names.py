@@ -14,7 +14,7 @@ import fused_rnn
 
 PACKAGE = Path(fused_rnn.__file__).parent
 SOURCES = {path: ast.parse(path.read_text(encoding="utf-8")) for path in PACKAGE.rglob("*.py")}
-NAMEDTUPLE_S = {"_replace", "_asdict", "_fields"}
+NAMEDTUPLE_S = {"_replace", "_asdict", "_fields", "_make"}
 
 
 def is_private(name):

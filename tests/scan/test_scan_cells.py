@@ -42,16 +42,27 @@ def test_sequence_options(name, reverse, given, device):
     cell, input, state = problem(name, 6, 4, device=device)
     options = {"lengths": [6, 0, 3, 5], "reset": torch.rand(6, 4) < 0.3, "mask": torch.rand(6, 4) < 0.7}
     options = {key: value for key, value in (options | {"batch_first": True}).items() if key in given}
-    input = input.detach().masked_fill(~options["mask"][..., None].to(device), torch.nan) if "mask" in given else input
+    input = (
+        input.detach().masked_fill(~options["mask"][..., None].to(device), torch.nan)
+        if "mask" in given
+        else input
+    )
     if "batch_first" in given:
-        input, options["reset"], options["mask"] = input.transpose(0, 1), options["reset"].t(), options["mask"].t()
+        input, options["reset"], options["mask"] = (
+            input.transpose(0, 1),
+            options["reset"].t(),
+            options["mask"].t(),
+        )
     options = tree_map(lambda value: value.to(device) if isinstance(value, torch.Tensor) else value, options)
     assert_scans_as_the_loop(cell, input.requires_grad_(), state, reverse=reverse, **options)
 
 
 def test_what_a_cell_makes_of_masked_rows_reaches_no_gradient():
     weight = torch.randn(3, 3, requires_grad=True)
-    input, mask = torch.randn(5, 2, 3, requires_grad=True), torch.tensor([[False, True]] * 2 + [[True, True]] * 3)
+    input, mask = (
+        torch.randn(5, 2, 3, requires_grad=True),
+        torch.tensor([[False, True]] * 2 + [[True, True]] * 3),
+    )
 
     def cell(x, h):
         return torch.tanh((x / x.abs()) @ weight + h * weight[0])  # 0 / 0 in padding
@@ -105,7 +116,9 @@ def test_autocast(name, device):
 
 def test_block_linear_is_the_block_diagonal_product():
     input, weight = torch.randn(5, 3 * 4), torch.randn(3, 2, 4)
-    torch.testing.assert_close(block_linear(input, weight), (input @ torch.block_diag(*weight).T).view(5, 3, 2))
+    torch.testing.assert_close(
+        block_linear(input, weight), (input @ torch.block_diag(*weight).T).view(5, 3, 2)
+    )
     with pytest.raises(ValueError, match=r"got \(5, 11\) and \(3, 2, 4\)"):
         block_linear(input[:, 1:], weight)
 
@@ -120,7 +133,9 @@ def test_the_slstm_s_stabiliser_changes_nothing():
         c, n = f.sigmoid() * c + i.exp() * z.tanh(), f.sigmoid() * n + i.exp()
         h = o.sigmoid() * c / n
     torch.testing.assert_close(fused(cell, input, (zeros,) * 4)[1][0], h)
-    assert all(t.isfinite().all() for t in tree_leaves(with_gradients(fused, cell, 1e4 * input, (zeros,) * 4)))
+    assert all(
+        t.isfinite().all() for t in tree_leaves(with_gradients(fused, cell, 1e4 * input, (zeros,) * 4))
+    )
 
 
 @pytest.mark.parametrize("kind", [cells.SLSTMCell, cells.LiGRUCell, cells.IndRNNCell])

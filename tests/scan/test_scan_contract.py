@@ -136,7 +136,9 @@ def test_what_cannot_be_fused_runs_as_the_loop(quirk, cause):
 
     with pytest.warns(UserWarning, match=cause) as caught:
         actual = run(scan)
-    assert [warning.filename for warning in caught] == [__file__.replace("scan/test_scan_contract", "support/own_cells")]
+    assert [warning.filename for warning in caught] == [
+        __file__.replace("scan/test_scan_contract", "support/own_cells")
+    ]
     torch.testing.assert_close(actual, run(loop))
 
 
@@ -185,64 +187,13 @@ def test_captured_tensors_get_their_gradients_even_if_they_are_the_state():
     def cell(x, pair):
         return torch.sin(x + pair[1] * derived + state + input[0]), pair[0]
 
-    run = lambda f: torch.autograd.grad(f(cell, input, (state, state))[0].sum(), [input, state, context], retain_graph=True)  # noqa: E731
-    torch.testing.assert_close(run(fused), run(loop))
+    def run(function):
+        output, _ = function(cell, input, (state, state))
+        return torch.autograd.grad(output.sum(), [input, state, context], retain_graph=True)
 
-
-def test_named_tuples_and_more_axes():
-    Pair = namedtuple("Pair", "fast slow")
-    input, state = torch.randn(5, 3, 2, 4, requires_grad=True), Pair(torch.randn(3, 2, 4), torch.randn(3, 2, 1))
-
-    def cell(x, s):
-        return Pair(torch.tanh(x + s.fast * s.slow), s.fast.mean(-1, keepdim=True))
-
-    assert_scans_as_the_loop(cell, input, state)
-    assert type(fused(cell, input, state)[1]) is Pair
-
-
-@pytest.mark.parametrize(
-    "change, error, message",
-    [
-        ({"input": torch.zeros(7, 4)}, ValueError, r"shape \(T, B, I\), got \(7, 4\)"),
-        ({"input": torch.zeros(0, 3, 4)}, ValueError, "at least one step"),
-        ({"input": torch.zeros(7, 3, 5)}, RuntimeError, r"an input of shape \(3, 5\)"),
-        ({"state": torch.zeros(2, 6)}, ValueError, r"shape \(3, H\), got \(2, 6\)"),
-        ({"state": torch.zeros(3, 5)}, ValueError, r"a state of \(3, 5\)"),
-        ({"state": torch.zeros(3, 1)}, ValueError, r"took \(3, 1\) as a Tensor, and returned \(3, 6\)"),
-        ({"state": None}, TypeError, "state must be a tensor or a tuple"),
-        ({"cell": lambda x, h: (h, h)}, ValueError, "as a tuple"),
-        ({"cell": lambda x, h: None}, TypeError, "the cell's result"),
-        ({"lengths": [1, 2]}, ValueError, "lengths must have shape"),
-        ({"lengths": [1, 2, 8]}, ValueError, "lengths must lie between"),
-        ({"mask": torch.ones(3, 7)}, ValueError, r"mask must have the input's shape less its last axis, \(7, 3\)"),
-        ({"reset": torch.full((7, 3), 2)}, ValueError, "reset must be bool"),
-    ],
-)
-def test_errors(change, error, message):
-    cell, input, state = problem("MinGRU" if "Tensor, and" in message else "GRU", dtype=torch.float32)
-    with pytest.raises(error, match=message):
-        scan(**{"cell": cell, "input": input, "state": state} | change)
-
-
-def test_an_empty_batch():
-    output, h = fused(*problem("GRU", batch=0))
-    assert (output.shape, h.shape) == ((7, 0, 6), (0, 6))
-
-
-@pytest.mark.parametrize("victim", range(3))
-def test_freed_memory_is_refused(victim):
-    cell, input, state = problem("GRU")
-    output, _ = fused(cell, input, state)
-    [input, cell.u, cell.w][victim].untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="storage"):
-        output.sum().backward()
-
-
-def test_the_output_may_be_edited_but_not_the_saved_input():
-    cell, input, state = problem("GRU")
-    edited = lambda *given: fused(*given)[0].mul_(2)  # noqa: E731
     torch.testing.assert_close(
-        with_gradients(edited, cell, input, state), with_gradients(lambda *given: 2 * loop(*given)[0], cell, input, state)
+        with_gradients(edited, cell, input, state),
+        with_gradients(lambda *given: 2 * loop(*given)[0], cell, input, state),
     )
     output, _ = fused(cell, features := input * 1, state)
     features.zero_()

@@ -51,12 +51,18 @@ class RandomCell:
 
     def binary(self):
         source = self.pick()
-        self.add(self.widths[source], self.draw(st.sampled_from(BINARY)), source, self.pick(self.widths[source]))
+        self.add(
+            self.widths[source], self.draw(st.sampled_from(BINARY)), source, self.pick(self.widths[source])
+        )
 
     def product(self, width=None):
         source, width = self.pick(), width or self.draw(st.sampled_from([1, 3, 20, *self.widths]))
         weight, bias = self.weight(width, self.widths[source]), self.weight(width)
-        forms = [lambda x: F.linear(x, weight, bias), lambda x: x @ weight.T, lambda x: x @ weight.T.contiguous()]
+        forms = [
+            lambda x: F.linear(x, weight, bias),
+            lambda x: x @ weight.T,
+            lambda x: x @ weight.T.contiguous(),
+        ]
         return self.add(width, self.draw(st.sampled_from(forms)), source)
 
     def cut(self):
@@ -72,7 +78,9 @@ class RandomCell:
 
     def scale(self):
         width = self.widths[source := self.pick()]
-        factor = self.weight(*self.draw(st.sampled_from([(), (width,), (self.batch, 1), (self.batch, width)])))
+        factor = self.weight(
+            *self.draw(st.sampled_from([(), (width,), (self.batch, 1), (self.batch, width)]))
+        )
         self.add(width, self.draw(st.sampled_from([lambda x: x * factor, lambda x: x + factor])), source)
 
 
@@ -85,10 +93,16 @@ def test_random_cells(device, data):
     widths = draw(st.lists(sizes, min_size=2, max_size=4))
     with torch.device(device):
         input = torch.randn(steps, batch, widths[0], dtype=torch.float64, requires_grad=True)
-        state = tuple(torch.randn(batch, w, dtype=torch.float64, requires_grad=draw(st.booleans())) for w in widths[1:])
+        state = tuple(
+            torch.randn(batch, w, dtype=torch.float64, requires_grad=draw(st.booleans())) for w in widths[1:]
+        )
         cell = RandomCell(draw, batch, widths, widths[1:])
-        options = {name: torch.rand(steps, batch) < 0.6 for name in ("mask", "reset") if draw(st.integers(0, 3)) == 0}
-    plan = {name: draw(st.integers(1, 2)) for name in ("row_teams", "unit_slices", "block_rows", "chunk_steps")}
+        options = {
+            name: torch.rand(steps, batch) < 0.6 for name in ("mask", "reset") if draw(st.integers(0, 3)) == 0
+        }
+    plan = {
+        name: draw(st.integers(1, 2)) for name in ("row_teams", "unit_slices", "block_rows", "chunk_steps")
+    }
     with _native.force_plan(**plan if draw(st.booleans()) else {}, packed=draw(st.booleans())):
         options |= {"reverse": draw(st.booleans()), "order": draw(st.sampled_from([1, 1, 2]))}
         assert_scans_as_the_loop(cell, input, state, cell.weights, tolerance=1e-9, **options)

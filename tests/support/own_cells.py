@@ -18,8 +18,10 @@ def loop(cell, input, state, reverse=False, batch_first=False, lengths=None, res
     live = live if mask is None else live & mask
     live = live if lengths is None else live & (torch.arange(steps)[:, None] < torch.tensor(lengths)).to(live)
 
+    is_plain = lengths is None and reset is None and mask is None
+
     def choose(rows, chosen, other):
-        return chosen if rows.all() else torch.where(rows.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)
+        return chosen if is_plain else torch.where(rows.view(-1, *[1] * (chosen.dim() - 1)), chosen, other)
 
     def cut(state, t):
         return state if reset is None else tree_map(lambda s: choose(~(reset[t] & live[t]), s, 0), state)
@@ -43,7 +45,10 @@ def fused(*arguments, **keywords):
 
 def with_gradients(run, cell, input, state, *others, order=1, **keywords):
     """The results, and the gradients of a loss that weighs every element differently."""
-    leaves = [*tree_leaves((input, state, others)), *(cell.parameters() if isinstance(cell, nn.Module) else ())]
+    leaves = [
+        *tree_leaves((input, state, others)),
+        *(cell.parameters() if isinstance(cell, nn.Module) else ()),
+    ]
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     found = [tree_leaves(run(cell, input, state, **keywords))]
     for left in reversed(range(order)):
@@ -100,7 +105,11 @@ class NormLSTM(nn.Module):
 class GRU(nn.Module):
     def __init__(self, inputs, hidden):
         super().__init__()
-        self.w, self.u, self.b = parameter(3 * hidden, inputs), parameter(3 * hidden, hidden), parameter(3 * hidden)
+        self.w, self.u, self.b = (
+            parameter(3 * hidden, inputs),
+            parameter(3 * hidden, hidden),
+            parameter(3 * hidden),
+        )
 
     def forward(self, x, h):
         a_r, a_z, a_n = F.linear(x, self.w, self.b).split(h.size(1), dim=1)
@@ -123,7 +132,11 @@ class TextbookGRU(nn.Module):
 class MGU(nn.Module):
     def __init__(self, inputs, hidden):
         super().__init__()
-        self.w, self.u, self.b = parameter(2, inputs, hidden), parameter(2, hidden, hidden), parameter(2, hidden)
+        self.w, self.u, self.b = (
+            parameter(2, inputs, hidden),
+            parameter(2, hidden, hidden),
+            parameter(2, hidden),
+        )
 
     def forward(self, x, h):
         f = torch.sigmoid(torch.addmm(self.b[0], x, self.w[0]) + h.mm(self.u[0]))
@@ -186,13 +199,15 @@ class Spiking(nn.Module):
 
 
 class Deep(nn.Module):
-    """Products of the input in a chain, torch's own cell and ours, and a product that only the output needs."""
+    """A chain of products of the input, torch's own cell and ours, and a product for the output alone."""
 
     states = 3
 
     def __init__(self, inputs, hidden):
         super().__init__()
-        self.before = nn.Sequential(nn.Linear(inputs, 7), nn.ReLU(inplace=True), nn.Dropout(0.0), nn.Linear(7, 5))
+        self.before = nn.Sequential(
+            nn.Linear(inputs, 7), nn.ReLU(inplace=True), nn.Dropout(0.0), nn.Linear(7, 5)
+        )
         self.first, self.second = nn.GRUCell(5, hidden), fused_rnn.GRUCell(hidden, hidden, layer_norm=True)
         nn.init.constant_(self.second.ln_gain_hh, 0.3)
         self.after = nn.Linear(hidden, hidden)
@@ -212,7 +227,21 @@ class SLSTM(SLSTMCell):
 
 CELLS = {
     cell.__name__: cell
-    for cell in (LSTM, NormLSTM, GRU, TextbookGRU, MGU, SRU, MinGRU, CoRNN, Spiking, Deep, SLSTM, LiGRUCell, IndRNNCell)
+    for cell in (
+        LSTM,
+        NormLSTM,
+        GRU,
+        TextbookGRU,
+        MGU,
+        SRU,
+        MinGRU,
+        CoRNN,
+        Spiking,
+        Deep,
+        SLSTM,
+        LiGRUCell,
+        IndRNNCell,
+    )
 }
 
 

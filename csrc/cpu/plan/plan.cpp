@@ -76,8 +76,8 @@ class Planner {
         products({double(spec_.input_size), double(columns), tokens, chunks, threads}, plan.input) +
         products({depth, double(columns), tokens, steps, threads}, plan.recurrent) +
         tokens * (gates_ + 1) * ceil_div(units, kernels_.lanes) * kActivation + steps * kStep;
-    const double meetings =
-        steps * (1 + spec_.projection + 2 * spec_.layer_norm + (traits_.link == Link::product) + workload_.more_meetings);
+    const double meetings = steps * (1 + spec_.projection + 2 * spec_.layer_norm +
+                                     (traits_.link == Link::product) + workload_.more_meetings);
     const double shared_lines =
         tokens * spec_.output_size * size_of(kernels_.operand) / 64 * (slices - 1) / slices;
     double waiting = slices > 1 ? meetings * kBarrier + shared_lines * kSharedLine : 0;
@@ -104,7 +104,9 @@ class Planner {
   int64_t chunk_steps(int64_t rows, int64_t columns) const {
     const double weight_bytes =
         double(spec_.input_size + spec_.output_size) * columns * size_of(kernels_.operand);
-    const int64_t tokens = integers_ && weight_bytes <= 4 * l2_bytes() ? 128 : weight_bytes > l2_bytes() / 2 ? 256 : 64;
+    const int64_t tokens = integers_ && weight_bytes <= 4 * l2_bytes() ? 128
+                           : weight_bytes > l2_bytes() / 2             ? 256
+                                                                       : 64;
     const int64_t steps = ceil_div(tokens, rows);
     return steps <= 2 ? steps : steps <= 5 ? 4 : round_up(steps - 2, kCheckpointSteps);
   }

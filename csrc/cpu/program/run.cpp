@@ -36,7 +36,8 @@ Workload workload_of(const Program& program) {
 class alignas(128) ProgramWorker {
  public:
   // `leader` is slice 0 of the same team, or null for slice 0 itself.
-  ProgramWorker(const Program& program, const Plan& plan, Arena& arena, int thread, const ProgramWorker* leader)
+  ProgramWorker(const Program& program, const Plan& plan, Arena& arena, int thread,
+                const ProgramWorker* leader)
       : program_(program),
         plan_(plan),
         kernels_(current_kernels(program.real)),
@@ -83,7 +84,9 @@ class alignas(128) ProgramWorker {
     return {static_cast<char*>(view.data), view.row_stride * size_, view.step_stride * size_, program_.real};
   }
   Range own_part(int64_t total) const { return split(total, plan_.unit_slices, seat_.slice, kSliceUnits); }
-  Block at(const Place& place) const { return now_[place.buffer].from_row(place.row).from_unit(place.column); }
+  Block at(const Place& place) const {
+    return now_[place.buffer].from_row(place.row).from_unit(place.column);
+  }
   int64_t chunk_tokens() const { return std::min(plan_.chunk_steps, program_.steps) * plan_.block_rows; }
 
   template <class Visitor>
@@ -107,7 +110,8 @@ class alignas(128) ProgramWorker {
         const float narrow = buffer.literal;
         char* const row = fresh(1).data;
         for (int64_t column = 0; column < buffer.width; ++column)
-          size_ == 4 ? std::memcpy(row + 4 * column, &narrow, 4) : std::memcpy(row + 8 * column, &buffer.literal, 8);
+          size_ == 4 ? std::memcpy(row + 4 * column, &narrow, 4)
+                     : std::memcpy(row + 8 * column, &buffer.literal, 8);
         return {row, 0, 0, program_.real};
       }
       case Kind::sequence:
@@ -125,8 +129,8 @@ class alignas(128) ProgramWorker {
 
   Matrix make_matrix(const program::Stage& stage, Arena& arena) const {
     if (stage.work == Work::outer) {
-      return Matrix(arena, *kernels_.matrix, Matrix::Layout::cached_across_depth, {chunk_tokens(), stage.width},
-                    program_.real, Packing::none);
+      return Matrix(arena, *kernels_.matrix, Matrix::Layout::cached_across_depth,
+                    {chunk_tokens(), stage.width}, program_.real, Packing::none);
     }
     const Range own = own_part(stage.width);
     if (stage.work != Work::product || own.size == 0) return {};
@@ -135,9 +139,10 @@ class alignas(128) ProgramWorker {
     const int64_t column_stride = stage.transposed ? view.row_stride : view.unit_stride;
     const bool along_depth = (view.unit_stride == 1) == stage.transposed;
     const Packing packing = (stage.hoisted ? plan_.input : plan_.recurrent).packing;
-    Matrix matrix(arena, *kernels_.matrix, along_depth ? Matrix::Layout::along_depth : Matrix::Layout::across_depth,
-                  {stage.depth, own.size, 1, stage.hoisted ? chunk_tokens() : plan_.block_rows}, program_.real,
-                  packing);
+    Matrix matrix(arena, *kernels_.matrix,
+                  along_depth ? Matrix::Layout::along_depth : Matrix::Layout::across_depth,
+                  {stage.depth, own.size, 1, stage.hoisted ? chunk_tokens() : plan_.block_rows},
+                  program_.real, packing);
     const View first = view.shifted(stage.b.row * view.row_stride + stage.b.column * view.unit_stride +
                                     own.begin * column_stride);
     matrix.bind({static_cast<char*>(first.data), (along_depth ? column_stride : depth_stride) * size_, 0,
@@ -149,7 +154,8 @@ class alignas(128) ProgramWorker {
     for_buffers(Kind::state, [&](const Buffer& buffer, const Block& home) {
       const Range own = own_part(buffer.width);
       const Block inner = home.from_unit(own.begin);
-      const Block outer = block_of(out ? buffer.result : buffer.source).from_row(first_row_).from_unit(own.begin);
+      const Block outer =
+          block_of(out ? buffer.result : buffer.source).from_row(first_row_).from_unit(own.begin);
       kernels_.lane->copy(out ? outer : inner, out ? inner : outer, rows_, own.size);
     });
     barrier_.meet();
@@ -185,7 +191,8 @@ class alignas(128) ProgramWorker {
   const Lookahead* take_lookahead() {
     if (std::exchange(steps_left_, 0) == 0 || plan_.unit_slices > 1) return nullptr;
     lookahead_.count = 0;
-    for (int index = 0; index < program_.buffer_count && lookahead_.count < int(std::size(lookahead_.spans)); ++index) {
+    for (int index = 0; index < program_.buffer_count && lookahead_.count < int(std::size(lookahead_.spans));
+         ++index) {
       const Block& rows = now_[index];
       const int64_t row_bytes = program_.buffers[index].width * size_;
       if (rows.gate_stride == 0 || rows.row_stride != row_bytes || row_bytes < 64) continue;
@@ -198,7 +205,9 @@ class alignas(128) ProgramWorker {
   void run_stage(int index, int64_t rows, bool backwards) {
     const program::Stage& stage = program_.stages[index];
     Matrix& matrix = matrices_[index];
-    const Range own = own_part(stage.work == Work::total ? rows : stage.work == Work::outer ? stage.depth : stage.width);
+    const Range own = own_part(stage.work == Work::total   ? rows
+                               : stage.work == Work::outer ? stage.depth
+                                                           : stage.width);
     if (own.size == 0) return;
     if (stage.work == Work::lanes) {
       kernels_.lane->interpret({stage, now_, registers_, rows, own.begin, own.size});
@@ -246,13 +255,15 @@ void run_program(const Program& program, int pool_size) {
     ProgramWorker* workers = arena.allocate<ProgramWorker>(count);
     for (int thread = 0; thread < count; ++thread) {
       const int slice = Seat(plan, thread).slice;
-      new (workers + thread) ProgramWorker(program, plan, arena, thread, slice ? workers + thread - slice : nullptr);
+      new (workers + thread)
+          ProgramWorker(program, plan, arena, thread, slice ? workers + thread - slice : nullptr);
     }
     const Barrier everyone(arena, count);
     threads.granted = run_together(count, pool_size, [&](int thread) {
       workers[thread].run();
       if (plan.row_teams > 1) everyone.for_member(thread).meet();
-      for (int team = 1; team < plan.row_teams; ++team) workers[team * plan.unit_slices].add_sums(thread, count);
+      for (int team = 1; team < plan.row_teams; ++team)
+        workers[team * plan.unit_slices].add_sums(thread, count);
     });
     if (threads.granted >= count) return;
   }

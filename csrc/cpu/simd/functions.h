@@ -76,7 +76,8 @@ struct VectorFunctions {
 
   // Python has turned the usual exponents into products and roots.
   static FUSED_INLINE V pow(V x, V y) {
-    return each_lane(x, [&](int i) { return kIsFloat ? __builtin_powf(x[i], y[i]) : __builtin_pow(x[i], y[i]); });
+    return each_lane(
+        x, [&](int i) { return kIsFloat ? __builtin_powf(x[i], y[i]) : __builtin_pow(x[i], y[i]); });
   }
 
  private:
@@ -115,9 +116,9 @@ struct VectorFunctions {
   template <bool Cosine>
   static FUSED_INLINE V wave(V x) {
     // The first three parts of pi are so short that their multiples are exact up to the limit.
-    constexpr Real parts[] = {kIsFloat ? 0x1.92p+1 : 0x1.921fb548p+1, kIsFloat ? 0x1.fb8p-11 : -0x1.de973dc8p-30,
-                              kIsFloat ? -0x1.5ep-22 : -0x1.9d9cceb8p-61,
-                              kIsFloat ? 0x1.0b4612p-33 : -0x1.1fc8f8cbb5bf7p-92};
+    constexpr Real parts[] = {
+        kIsFloat ? 0x1.92p+1 : 0x1.921fb548p+1, kIsFloat ? 0x1.fb8p-11 : -0x1.de973dc8p-30,
+        kIsFloat ? -0x1.5ep-22 : -0x1.9d9cceb8p-61, kIsFloat ? 0x1.0b4612p-33 : -0x1.1fc8f8cbb5bf7p-92};
     constexpr Real limit = kIsFloat ? 1e4 : 1e7, offset = Cosine ? 0.5 : 0;
     const auto is_large = x * x > limit * limit;
     Word any_large = 0;
