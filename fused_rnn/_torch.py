@@ -49,7 +49,6 @@ def _probe_transforms() -> bool:
 _ZERO = torch.zeros((), device="cpu")
 _functorch_active = _private("_C._are_functorch_transforms_active")
 _interpreter_stack = _private("_C._functorch.get_interpreter_stack")
-_VMAP = _private("_C._functorch.TransformType.Vmap")
 _can_ask = _functorch_active is not None and _private("autograd.forward_ad._current_level") is not None
 
 
@@ -63,16 +62,12 @@ def is_eager() -> bool:
     return not (is_compiling() or is_transformed() or is_tracing())
 
 
-def is_only_mapped() -> bool:
-    """Surely under vmap, once or nested, and no other transform."""
-    if (
-        not _can_ask
-        or _interpreter_stack is None
-        or not _functorch_active()
-        or forward_ad._current_level >= 0
-    ):
-        return False
-    return all(level.key() == _VMAP for level in _interpreter_stack())
+def transforms() -> list[str]:
+    """Those at work, from the outermost: "vmap", "grad", "jvp" or another. Forward-mode AD is a "jvp"."""
+    if not _can_ask or _interpreter_stack is None:
+        return ["unknown"] if is_transformed() else []
+    kinds = [level.key().name.lower() for level in _interpreter_stack() or ()]
+    return ["jvp", *kinds] if forward_ad._current_level >= 0 and "jvp" not in kinds else kinds
 
 
 # Each of these may say yes in error.

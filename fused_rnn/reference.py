@@ -1,7 +1,7 @@
 """`fused_rnn.functional` as plain PyTorch loops that read like the equations.
 
-It shares no maths with the kernels. It is what they are tested against, and what runs where an operation
-must be differentiated again or transformed by torch.func. 16-bit input is computed in float32.
+It shares no maths with the kernels. It is what they are tested against, and what runs under the
+transforms that they have no rule for. 16-bit input is computed in float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -190,13 +190,13 @@ def _scan_packed(
     return [final, [torch.cat([outputs[t] for t in sorted(times)])]]
 
 
-def _zoned(call: Call, index: int, t: int | Tensor, state: _State) -> _State:
+def _zoned(call: Call, index: int, t: int | Tensor, state: _State, first_row: int | Tensor = 0) -> _State:
     """The units of each state that zoneout keeps at time t, if it draws them: see csrc/core/sequence.h."""
     if call.zoneout_seeds is None or not call.zoneout:
         return []
     seed, masks = call.zoneout_seeds[index], []
     for part, old in enumerate(state):
-        rows = torch.arange(old.shape[0], device=old.device).unsqueeze(1)
+        rows = torch.arange(old.shape[0], device=old.device).unsqueeze(1) + first_row
         units = torch.arange(old.shape[1], device=old.device)
         key = _scramble((_scramble(seed + t) ^ (seed >> 32)) + 2 * rows + part)
         masks.append(_scramble(units * 0x9E3779B9 + key) >> 8 < int(call.zoneout * 2**24))
@@ -221,11 +221,16 @@ def _single_step(call: Call, act: _Activations) -> list[Tensor]:
     return [part.to(x.dtype) for part in _step(schema.CELLS[call.cell].name, w, x.to(real), state, act)]
 
 
-def _stack(call: Call, scan: Callable[..., list[_State]] = _scan, act: _Activations = _USUAL) -> list[Tensor]:
+def _stack(
+    call: Call,
+    scan: Callable[..., list[_State]] = _scan,
+    act: _Activations = _USUAL,
+    scan_packed: Callable[..., list[_State]] = _scan_packed,
+) -> list[Tensor]:
     """What the forward op returns for a valid, time-major call. Only a single step reads `act`."""
     if checks.autocast_dtype(call.input) is not None:
         with torch.autocast(call.input.device.type, enabled=False):
-            return _stack(call, scan, act)
+            return _stack(call, scan, act, scan_packed)
     if call.flags & schema.SINGLE_STEP:
         return _single_step(call, act)
     x, dtype, directions = call.input, call.input.dtype, call.directions()
@@ -246,7 +251,7 @@ def _stack(call: Call, scan: Callable[..., list[_State]] = _scan, act: _Activati
             for part, width in zip(in_slots(call.state), call.state_widths(), strict=False)
         ]
         if rows:
-            final, history = _scan_packed(call, w, x.to(real), state, index, rows)
+            final, history = scan_packed(call, w, x.to(real), state, index, rows)
         else:
             final, history = scan(call, w, x.to(real), state, index, live)
         finals.append(final)

@@ -21,6 +21,7 @@ from .schema import BATCH_FIRST, BIAS, BIDIRECTIONAL, PROJECTION, SINGLE_STEP
 
 # A Call, and the dropout between its layers. No Call where the weights do not make up the stack.
 _Reading = tuple[Call | None, float]
+_run = partial(run, in_dispatcher=True)
 
 
 def _state(hx: Any) -> tuple[Tensor, ...]:
@@ -82,7 +83,7 @@ def kernel_for(op: Any, original: Callable[..., Any]) -> Callable[..., Any]:
         call, dropout = read(*arguments)
         if call is None or not _is_ours(call):
             return original(keys, *arguments)
-        results = run_noisy(run, call, Noise(True, dropout, 0, 0)) if dropout else run(call)
+        results = run_noisy(_run, call, Noise(True, dropout, 0, 0)) if dropout else run(call, True)
         return results[0] if len(results) == 1 else tuple(results)
 
     return kernel

@@ -9,6 +9,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from .. import _torch, reference
+from .._scan.layers import run_differentiably
 from .._torch import may_autocast
 from . import axes, kernels
 from .call import FIRST_WEIGHT, Call, in_slots
@@ -16,6 +17,7 @@ from .checks import autocast_dtype, check_call, check_storage, have_storage, hol
 from .dtypes import autocast
 from .saved import Parts, put_together, take_apart
 from .schema import CELLS, SAVE, SINGLE_STEP
+from .transforms import rules_apply
 
 
 def run_kernels(call: Call) -> Sequence[Tensor]:
@@ -84,20 +86,20 @@ class FusedStack(torch.autograd.Function):
         call = Call(tensors[0], weights, cell, flags | SAVE, tensors[1:FIRST_WEIGHT], *sequence)
         if flags & SAVE:
             incoming = incoming[:-1]
-        unfused = _must_be_differentiable(incoming)
-        if (unfused or _is_worth_asking(call)) and holds_values(call.input):
+        by_equations = _must_be_differentiable(incoming)
+        if (by_equations or _is_worth_asking(call)) and holds_values(call.input):
             needs = _asked_for(ctx, needs, call.operands())
             if not any(needs):
                 return (None,) * (2 + len(needs))
-        if unfused:
-            gradients = iter(_reference_gradients(call, dtype, incoming, needs))
+        if by_equations:
+            gradients = iter(_gradients_by_equations(call, dtype, incoming, needs))
         else:
             whole = saved[0] if exact is None else put_together(call, Parts(list(saved), exact))
-            gradients = iter(kernels.backward(call, dtype, whole, _in_op_slots(call, incoming), needs))
+            gradients = iter(kernels.backward(call, dtype, whole, in_op_slots(call, incoming), needs))
         return None, None, *[next(gradients) if need else None for need in needs]
 
 
-def _in_op_slots(call: Call, incoming: tuple[Any, ...]) -> tuple[Any, ...]:
+def in_op_slots(call: Call, incoming: tuple[Any, ...]) -> tuple[Any, ...]:
     """The gradients of the output, the final states and their histories."""
     if call.flags & SINGLE_STEP:
         incoming = (None, *incoming)
@@ -126,7 +128,7 @@ def _must_be_differentiable(incoming: Sequence[Tensor | None]) -> bool:
     return is_grad_enabled() or _torch.is_transformed() or not (is_compiling() or have_storage(incoming))
 
 
-def _reference_gradients(
+def _gradients_by_equations(
     call: Call, dtype: torch.dtype | None, incoming: Sequence[Tensor | None], needs: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     create_graph = is_grad_enabled()
@@ -135,7 +137,8 @@ def _reference_gradients(
         call = call.with_operands(operands)
         call = call._replace(weights=autocast(call.weights, dtype))
         check_call(call)  # a storage may have been freed since the forward pass
-        results = axes.run_time_major(reference._stack, call)
+        is_fusable = rules_apply(incoming)  # is_grads_batched has a vmap of its own, which takes no rules
+        results = run_differentiably(call) if is_fusable else axes.run_time_major(reference._stack, call)
     used = [(r, g) for r, g in zip(results, incoming, strict=True) if g is not None and r.requires_grad]
     wanted = [operand for operand, need in zip(operands, needs, strict=True) if need]
     if not used:

@@ -71,7 +71,7 @@ def _differentiable_forward(*arguments: Any) -> Sequence[Tensor]:
     A graph need not ask for `saved`: it is added here, so a program exported under no_grad can be trained.
     """
     call = call_of_op(*arguments)
-    route = run_standard_operators if is_onnx_export() else choose_route(call)
+    route = run_standard_operators if is_onnx_export() else choose_route(call, in_dispatcher=True)
     return run_kernels(call) if route in (run_op, run_kernels) else _with_saved(call, route(call))
 
 

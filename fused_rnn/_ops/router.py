@@ -12,6 +12,7 @@ from .. import _torch
 from .._export.onnx import is_onnx_export
 from .._export.standard import run_standard_operators, why_no_kernels
 from .._native import _C
+from .._scan.layers import repays_fusing, run_through_scan
 from .._scan.tape import taping_threads
 from .._torch import cpu_rnn_precision, is_transformed
 from ..reference import _run_checked as run_reference
@@ -20,6 +21,7 @@ from .autograd import run_kernels
 from .call import Call, Engine
 from .checks import check_call
 from .dtypes import CPU_PRECISIONS, reconcile_state, under_autocast, with_precision
+from .grad import run_under_grad
 from .kernels import forward_op
 from .packed import PackedWeight
 from .quantized import run_quantized
@@ -27,9 +29,9 @@ from .quantized import run_quantized
 has_plain_operands = _C.has_plain_operands
 
 
-def choose_route(call: Call) -> Engine:
+def choose_route(call: Call, in_dispatcher: bool = False) -> Engine:
     if is_transformed():
-        return run_op if vmap.stays_fused(call) else run_reference
+        return _route_under_transforms(call, in_dispatcher)
     if is_tracing() or (not call.input.is_cpu and why_no_kernels(call.input.device)):
         return run_standard_operators
     if is_compiling():
@@ -37,6 +39,17 @@ def choose_route(call: Call) -> Engine:
     if taping_threads and get_ident() in taping_threads:
         return run_reference
     return run_kernels if has_plain_operands(call) else run_op
+
+
+def _route_under_transforms(call: Call, in_dispatcher: bool) -> Engine:
+    if is_compiling() or get_ident() in taping_threads:
+        return run_reference
+    if vmap.stays_fused(call):
+        return run_op
+    # Inside an op's kernel, torch.func is half way through a level, and cannot take an autograd.Function.
+    if in_dispatcher or not repays_fusing(call):
+        return run_reference
+    return run_under_grad if _torch.transforms() == ["grad"] else run_through_scan
 
 
 def run_op(call: Call) -> Sequence[Tensor]:
@@ -47,7 +60,7 @@ def run_op(call: Call) -> Sequence[Tensor]:
 
 
 @_torch.compiled_only_inline
-def run(call: Call) -> Sequence[Tensor]:
+def run(call: Call, in_dispatcher: bool = False) -> Sequence[Tensor]:
     """The engine of the modules and of `functional`."""
     if type(call.weights[0]) is PackedWeight:
         return run_quantized(call)
@@ -59,18 +72,19 @@ def run(call: Call) -> Sequence[Tensor]:
             call = reconcile_state(call)
             break
     try:
-        return choose_route(call)(call)
+        return choose_route(call, in_dispatcher)(call)
     except (RuntimeError, TypeError, IndexError) as error:
-        return _after_refusal(call, error)
+        return _after_refusal(call, error, in_dispatcher)
 
 
-def _after_refusal(call: Call, error: Exception) -> Sequence[Tensor]:
+def _after_refusal(call: Call, error: Exception, in_dispatcher: bool) -> Sequence[Tensor]:
     """Words the error as torch.nn does, or runs what torch.nn takes and the kernels do not."""
     operands = call.operands()
     is_sparse = [isinstance(operand, Tensor) and operand.layout != torch.strided for operand in operands]
     if any(is_sparse) and not call.input.is_nested:
         dense = [t.to_dense() if sparse else t for t, sparse in zip(operands, is_sparse, strict=True)]
-        return run(call.with_operands(dense)._replace(state=tuple(dense[1 : 1 + len(call.state)])))
+        state = tuple(dense[1 : 1 + len(call.state)])
+        return run(call.with_operands(dense)._replace(state=state), in_dispatcher)
     check_call(call)
     # A subclass such as DTensor knows only torch's own ops. A cell may have no inputs or no units.
     lacks_our_op = isinstance(error, NotImplementedError | TypeError) and not has_plain_operands(call)

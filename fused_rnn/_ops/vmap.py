@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._export.standard import why_no_kernels
+from .._scan.layers import repays_fusing
 from .call import Call, call_of_op
 from .kernels import forward_op
 from .schema import BATCH_FIRST, SAVE, SINGLE_STEP
@@ -16,10 +17,14 @@ _ROW_AXIS = {"input": -2, "dropout_mask": -2, "lengths": -1, "reset": -1}
 
 
 def stays_fused(call: Call) -> bool:
-    """Whether vmap alone is at work, and on a call that `map_forward` can fold."""
-    if torch.compiler.is_compiling() or not _torch.is_only_mapped() or why_no_kernels(call.input.device):
+    """Whether vmap alone is at work, and on a call that `map_forward` runs well."""
+    if torch.compiler.is_compiling() or set(_torch.transforms()) != {"vmap"}:
         return False
-    return _can_fold(call) and all(torch.func.debug_unwrap(weight) is weight for weight in call.weights)
+    if why_no_kernels(call.input.device) or not _can_fold(call):
+        return False
+    # Stacked weights take a call each, which a single step does not repay.
+    is_shared = all(torch.func.debug_unwrap(weight) is weight for weight in call.weights)
+    return is_shared or repays_fusing(call)
 
 
 def _can_fold(call: Call) -> bool:
@@ -32,9 +37,7 @@ def map_forward(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Sequ
     call, mapped, count = call_of_op(*arguments), call_of_op(*axes), info.batch_size
     dims = call.input.dim() - (mapped.input is not None)
     is_time_major = not call.flags & BATCH_FIRST and dims == (2 if call.flags & SINGLE_STEP else 3)
-    if not (_can_fold(call) and is_time_major) or any(
-        axis is not None for axis in mapped.weights
-    ):  # in captured graphs
+    if not (_can_fold(call) and is_time_major) or any(axis is not None for axis in mapped.weights):
         runs = [forward_op(*_select(arguments, axes, index)) for index in range(count)]
         return [torch.stack(parts) for parts in zip(*runs, strict=True)], [0] * len(runs[0])
 

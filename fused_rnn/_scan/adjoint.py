@@ -22,7 +22,7 @@ def _through_pow(d: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
 
 
 # From a node's adjoint d, its value y and its arguments, their adjoints. The corners are torch's.
-_RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
+RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "add": lambda d, y, a, b: (d, d),
     "sub": lambda d, y, a, b: (d, -d),
     "mul": lambda d, y, a, b: (d * b, d * a),
@@ -48,10 +48,10 @@ _RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "spread": lambda d, y, a: (graph.total(d),),
     "total": lambda d, y, a: (graph.spread(d, a.width),),
 }
-_FLAT = {"detach", "less", "less_equal", "equal", "round"}
+FLAT = {"detach", "less", "less_equal", "equal", "round"}
 # Quicker to compute again than to store.
 _CHEAP = {
-    *_FLAT,
+    *FLAT,
     "add",
     "sub",
     "mul",
@@ -121,7 +121,7 @@ class _Derivation:
         for node in self.nodes:
             source = node.detail.operand if node.op == "given" else None
             source = node.detail[0].operand if node.op == "product" else source
-            passes_on = node.op not in _FLAT and not self.varies.isdisjoint(node.args)
+            passes_on = node.op not in FLAT and not self.varies.isdisjoint(node.args)
             if node.op == "state" or source in needs or passes_on:
                 self.varies.add(node)
         self.shares: dict[Node, list[tuple[int, Node]]] = defaultdict(list)  # each with its first column
@@ -197,7 +197,7 @@ class _Derivation:
         elif node.op == "product":
             self._through_product(node.args, d, *node.detail)
         else:
-            for arg, share in zip(node.args, _RULES[node.op](d, node, *node.args), strict=True):
+            for arg, share in zip(node.args, RULES[node.op](d, node, *node.args), strict=True):
                 self._send(arg, share)
 
     def _through_product(self, args: Sequence[Node], d: Node, window: Window, transposed: bool) -> None:

@@ -1,33 +1,37 @@
-"""Runs a recurrence on the kernels. Its backward pass is another, so derivatives of any order are fused."""
+"""Runs a recurrence on the kernels. Its derivatives and its vmap are recurrences too, so they all compose."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .. import _torch
-from .._ops.checks import check_storage, have_storage
+from .._ops.checks import check_storage
 from .._ops.kernels import call_op
+from .._ops.transforms import apply, rules_apply, wants_gradient
 from .adjoint import choose_record, differentiate
 from .encode import Program, encode
 from .evaluate import evaluate
 from .graph import Node, Recurrence, join, operands_of
+from .mapped import Folding, fold, plan_folding, sums_by_sample
+from .tangent import Tangent, push_forward
 
 _run_program = torch.ops.fused_rnn.run_program.default
 Extent = tuple[int, int, bool]  # steps, batch, and whether time runs in reverse
+Needs = frozenset[int]  # operands, by number
 
 
 class Kernel:
     """A recurrence, with its program and its derivatives, each made when it is first wanted."""
 
-    def __init__(
-        self, recurrence: Recurrence, needs: frozenset[int] = frozenset(), record: Sequence[Node] = ()
-    ) -> None:
+    def __init__(self, recurrence: Recurrence, needs: Needs = frozenset(), record: Sequence[Node] = ()) -> None:
         self.recurrence, self.needs, self.record = recurrence, needs, record
-        self._recording: dict[frozenset[int], Kernel] = {}
-        self._adjoints: dict[tuple[bool, ...], tuple[Kernel, dict[int, int]]] = {}
+        self._recording: dict[Needs, Kernel] = {}
+        self._adjoints: dict[tuple[Needs, tuple[bool, ...]], tuple[Kernel, dict[int, int]]] = {}
+        self._tangents: dict[Needs, tuple[Kernel, Tangent]] = {}
 
     @cached_property
     def program(self) -> Program:
@@ -36,9 +40,14 @@ class Kernel:
     @cached_property
     def read_by_adjoints(self) -> set[int]:
         results = len(self.recurrence.outputs) + len(self.recurrence.carries) + len(self.recurrence.sums)
-        return operands_of(self.adjoint((True,) * results)[0].recurrence)
+        return operands_of(self.adjoint(self.needs, (True,) * results)[0].recurrence)
 
-    def recording(self, needs: frozenset[int]) -> "Kernel":
+    @cached_property
+    def folded(self) -> tuple["Kernel", Folding]:
+        folding = plan_folding(self.recurrence)
+        return Kernel(folding.recurrence) if self.recurrence.sums else self, folding
+
+    def recording(self, needs: Needs) -> "Kernel":
         """The same, with what those operands' gradients are computed from as one more output."""
         if needs not in self._recording:
             record, outputs = choose_record(self.recurrence, needs), self.recurrence.outputs
@@ -46,21 +55,51 @@ class Kernel:
             self._recording[needs] = Kernel(longer, needs, record)
         return self._recording[needs]
 
-    def adjoint(self, present: tuple[bool, ...]) -> tuple["Kernel", dict[int, int]]:
+    def adjoint(self, needs: Needs, present: tuple[bool, ...]) -> tuple["Kernel", dict[int, int]]:
         """Where `present` says which results have a gradient. With it, the result for each operand."""
-        if present not in self._adjoints:
-            recurrence, result_of = differentiate(self.recurrence, self.record, self.needs, present)
-            self._adjoints[present] = Kernel(recurrence), result_of
-        return self._adjoints[present]
+        if (needs, present) not in self._adjoints:
+            recurrence, result_of = differentiate(self.recurrence, self.record, needs, present)
+            self._adjoints[needs, present] = Kernel(recurrence), result_of
+        return self._adjoints[needs, present]
 
-    def __call__(self, operands: Sequence[Any], extent: Extent) -> list[Tensor]:
-        """Operands are float32 or float64, and None where the recurrence has no use for them."""
-        wanting = [i for i, operand in enumerate(operands) if operand is not None and operand.requires_grad]
-        if not (wanting and torch.is_grad_enabled()):
+    def tangent(self, tangents: Sequence[Tensor | None]) -> tuple["Kernel", Tangent]:
+        moving = frozenset(index for index, tangent in enumerate(tangents) if tangent is not None)
+        if moving not in self._tangents:
+            tangent = push_forward(self.recurrence, moving)
+            self._tangents[moving] = Kernel(tangent.recurrence), tangent
+        return self._tangents[moving]
+
+    def padded(self, operands: Sequence[Any]) -> list[Any]:
+        return [*operands, *[None] * (self.recurrence.operand_count - len(operands))]
+
+    def __call__(self, operands: Sequence[Any], extent: Extent, records: bool = True) -> list[Tensor]:
+        """Operands are float32 or float64, and None where the recurrence has no use for them.
+
+        Without `records`, a backward pass has to run the recurrence again first.
+        """
+        if not rules_apply(operands):
+            return evaluate(self.recurrence, operands, *extent)
+        if _torch.transforms()[-1:] == ["jvp"]:  # a Function's jvp would compute the values a second time
+            pairs = [(None, None) if t is None else forward_ad.unpack_dual(t) for t in operands]
+            values, tangents = zip(*pairs, strict=True)
+            if any(tangent is not None for tangent in tangents):
+                return list(map(forward_ad.make_dual, *self.with_tangents(values, tangents, extent)))
+        return self._differentiably(operands, extent, records)
+
+    def with_tangents(
+        self, operands: Sequence[Any], tangents: Sequence[Any], extent: Extent
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        kernel, places = self.tangent(tangents)
+        results = kernel._differentiably([*self.padded(operands), *tangents], extent, records=False)
+        return [results[index] for index in places.values], [results[index] for index in places.tangents]
+
+    def _differentiably(self, operands: Sequence[Any], extent: Extent, records: bool) -> list[Tensor]:
+        needs = frozenset(i for i, t in enumerate(operands) if torch.is_grad_enabled() and wants_gradient(t))
+        if not needs and not _torch.is_transformed():
             return self.run(operands, extent)
-        kernel = self.recording(frozenset(wanting))
-        results = list(_Recur.apply(kernel, extent, *operands))
-        if kernel.record:
+        kernel = self.recording(needs) if needs and records else self
+        results = list(apply(_Recur, kernel, extent, *operands))
+        if kernel is not self and kernel.record:
             del results[len(self.recurrence.outputs)]
         return results
 
@@ -68,6 +107,10 @@ class Kernel:
         program = self.program
         laid_out = [_laid_out(operands[index], index in program.matrices) for index in program.operands]
         return call_op(_run_program, program.words, laid_out, *extent)
+
+
+# Steps that differ only in their batch have one recurrence.
+kernel_of = lru_cache(maxsize=256)(Kernel)
 
 
 def _laid_out(operand: Tensor, is_matrix: bool) -> Tensor:
@@ -85,29 +128,64 @@ def _laid_out(operand: Tensor, is_matrix: bool) -> Tensor:
 
 class _Recur(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: Kernel, extent: Extent, *operands: Any) -> Any:
-        results = kernel.run(operands, extent)
-        ctx.settings = kernel, extent, {index: operands[index].shape for index in kernel.needs}
-        record = results[len(kernel.recurrence.outputs) - 1] if kernel.record else None
-        read = kernel.read_by_adjoints
-        ctx.save_for_backward(*[operand if i in read else None for i, operand in enumerate(operands)], record)
+    def forward(*arguments: Any) -> Any:
+        kernel, extent, *operands = arguments
+        return tuple(kernel.run(operands, extent))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        kernel, extent, *operands = inputs
+        shapes = {i: t.shape for i, t in enumerate(operands) if ctx.needs_input_grad[2 + i]}
+        ctx.settings = kernel, extent, shapes
         ctx.set_materialize_grads(False)
-        return tuple(results)
+        if _torch.is_transformed():
+            ctx.save_for_forward(*operands)
+        record = output[len(kernel.recurrence.outputs) - 1] if kernel.record else None
+        if shapes and kernel.needs.issuperset(shapes):
+            operands = [t if i in kernel.read_by_adjoints else None for i, t in enumerate(operands)]
+        ctx.save_for_backward(*operands, record)
 
     @staticmethod
     @_torch.compiled_only_inline
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         kernel, (steps, batch, reverse), shapes = ctx.settings
         *operands, record = ctx.saved_tensors
-        gradients: list[Tensor | None] = [None] * len(operands)
-        if any(present := tuple(gradient is not None for gradient in incoming)):
-            adjoint, result_of = kernel.adjoint(present)
-            unused = [None] * (kernel.recurrence.operand_count - len(operands))
-            operands, extent = [*operands, *unused, record, *incoming], (steps, batch, not reverse)
-            is_plain = not _torch.is_transformed() and have_storage(incoming)
-            results = (
-                adjoint(operands, extent) if is_plain else evaluate(adjoint.recurrence, operands, *extent)
-            )
-            for operand, result in result_of.items():
-                gradients[operand] = results[result].sum_to_size(shapes[operand])
+        needs, gradients = frozenset(shapes), [None] * len(operands)
+        if all(gradient is None for gradient in incoming):
+            return None, None, *gradients
+        if not needs <= kernel.needs:
+            last, kernel = len(kernel.recurrence.outputs), kernel.recording(needs)
+            if kernel.record:
+                record = kernel(operands, (steps, batch, reverse), records=False)[last]
+                incoming = (*incoming[:last], None, *incoming[last:])
+        adjoint, result_of = kernel.adjoint(needs, tuple(gradient is not None for gradient in incoming))
+        # torch.func asks for create_graph whether or not it will differentiate again.
+        records = _torch.transforms().count("grad") > 1 or not _torch.is_transformed()
+        results = adjoint([*kernel.padded(operands), record, *incoming], (steps, batch, not reverse), records)
+        for operand, result in result_of.items():
+            gradients[operand] = results[result].sum_to_size(shapes[operand])
         return None, None, *gradients
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        kernel, extent, _ = ctx.settings
+        return tuple(kernel.with_tangents(ctx.saved_tensors, tangents[2:], extent)[1])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
+        kernel, (steps, batch, reverse), *operands = arguments
+        axes, count, (unsummed, folding) = in_dims[2:], info.batch_size, kernel.folded
+        if any(axes[index] is not None for index in folding.shared):
+            each = [[t] * count if a is None else t.unbind(a) for t, a in zip(operands, axes, strict=True)]
+            runs = [kernel(own, (steps, batch, reverse), records=False) for own in zip(*each, strict=True)]
+            return tuple(torch.stack(parts) for parts in zip(*runs, strict=True)), 0
+
+        operands = [
+            fold(t, axis, count, batch) if t is not None and i in folding.by_row else None if axis is not None else t
+            for i, (t, axis) in enumerate(zip(operands, axes, strict=True))
+        ]
+        results = unsummed(operands, (steps, count * batch, reverse), records=False)
+        outputs, states = results[: len(kernel.recurrence.outputs)], results[len(unsummed.recurrence.outputs) :]
+        sums = sums_by_sample(kernel.recurrence.sums, folding, operands, results, (steps, count, batch))
+        by_row = [result.unflatten(-2, (count, batch)) for result in (*outputs, *states)]
+        return (*by_row, *sums), (*[1] * len(outputs), *[0] * (len(states) + len(sums)))

@@ -1,4 +1,4 @@
-"""A recurrence in torch's own ops, for a backward pass whose gradients are batched or carry tangents."""
+"""A recurrence in torch's own ops, for the transforms that the kernels have no rule for."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import _torch
 from .graph import Node, Recurrence, in_order
 
 # The others have torch's names.
@@ -15,7 +16,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
     "through_sigmoid": lambda d, y: d * (y * (1 - y)),
     "through_tanh": lambda d, y: d * (1 - y * y),
-    "detach": lambda a: a.detach() if a.requires_grad else a,
+    "detach": lambda a: a.detach() if a.requires_grad or _torch.is_transformed() else a,
     "total": lambda a: a.sum(-1, keepdim=True),
     "join": lambda *parts: torch.cat(parts, -1),
 }

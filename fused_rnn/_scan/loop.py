@@ -11,8 +11,9 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 
 from .. import _torch
 from .._export.standard import why_no_kernels
-from .._ops.checks import autocast_dtype, check_storage, holds_values
-from .autograd import Kernel
+from .._ops.checks import autocast_dtype, check_storage
+from .._ops.transforms import rules_apply
+from .autograd import Kernel, kernel_of
 from .graph import Unfusable
 from .surroundings import Surroundings
 from .tape import Tape
@@ -78,12 +79,8 @@ def run_loop(loop: Loop) -> tuple[Tensors, Tensors]:
 def why_not_tried(loop: Loop) -> str:
     """Where the loop itself is what is wanted, or all that there is."""
     tensors = [*loop.inputs, *loop.state]
-    if not all(holds_values(tensor) and tensor.layout is torch.strided for tensor in tensors):
-        return "the call is being traced or transformed, or its tensors are not ordinary ones"
-    if any(tensor.numel() == 0 for tensor in tensors):
-        return "there is nothing to compute"
-    if _torch.is_making_graph():
-        return "the call is being traced"
+    if not rules_apply(tensors):
+        return "the call is being traced or transformed, or its tensors are empty or not ordinary ones"
     return why_no_kernels(tensors[0].device) and "there are no kernels for this device"
 
 
@@ -144,7 +141,7 @@ def _compile(step: Step) -> tuple[Kernel, list[tuple[int, tuple[int, ...]]], tor
     if any(slot.dtype.is_complex for slot in slots):
         return "uses complex numbers"
     is_double = any(slot.dtype == torch.float64 for slot in slots)
-    return Kernel(recurrence), constants, torch.float64 if is_double else torch.float32
+    return kernel_of(recurrence), constants, torch.float64 if is_double else torch.float32
 
 
 def _prepared(constant: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
