@@ -63,11 +63,11 @@ def is_eager() -> bool:
 
 
 def transforms() -> list[str]:
-    """Those at work, from the outermost: "vmap", "grad", "jvp" or another. Forward-mode AD is a "jvp"."""
+    """Those at work, from the outermost: "duals" for plain forward-mode AD, "vmap", "grad", "jvp" and so on."""
     if not _can_ask or _interpreter_stack is None:
         return ["unknown"] if is_transformed() else []
     kinds = [level.key().name.lower() for level in _interpreter_stack() or ()]
-    return ["jvp", *kinds] if forward_ad._current_level >= 0 and "jvp" not in kinds else kinds
+    return ["duals", *kinds] if forward_ad._current_level >= 0 and "jvp" not in kinds else kinds
 
 
 # Each of these may say yes in error.

@@ -102,7 +102,8 @@ def pull_back(
     function: Callable[..., _Tensors], arguments: _Tensors, needs: Sequence[bool], incoming: _Tensors
 ) -> _Tensors:
     """The gradients of the arguments that `needs` marks, from those of the function's results."""
-    wanting = [argument for argument, need in zip(arguments, needs, strict=True) if need]
+    # A view sheds the wrapper of a transform that has ended. torch's ops fail on two of those.
+    wanting = [argument[...] for argument, need in zip(arguments, needs, strict=True) if need]
 
     def used_results(*varied: Tensor) -> list[Tensor]:
         places = zip(_in_places(varied, needs), arguments, strict=True)

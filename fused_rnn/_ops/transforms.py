@@ -17,7 +17,7 @@ def rules_apply(tensors: Iterable[Tensor | None]) -> bool:
         return False
     kinds = _torch.transforms()
     # A Function's jvp runs with forward-mode AD off, so a second jvp around it would see zeros.
-    if not set(kinds) <= {"vmap", "grad", "jvp"} or kinds.count("jvp") > 1:
+    if not set(kinds) <= {"duals", "vmap", "grad", "jvp"} or kinds.count("jvp") > 1:
         return False
     inner = [debug_unwrap(tensor) for tensor in tensors if tensor is not None]
     return all(map(_is_ordinary, inner)) and have_storage(inner)

@@ -79,7 +79,7 @@ class Kernel:
         """
         if not rules_apply(operands):
             return evaluate(self.recurrence, operands, *extent)
-        if _torch.transforms()[-1:] == ["jvp"]:  # a Function's jvp would compute the values a second time
+        if _may_unpack_duals(operands):  # a Function's jvp would compute the values a second time
             pairs = [(None, None) if t is None else forward_ad.unpack_dual(t) for t in operands]
             values, tangents = zip(*pairs, strict=True)
             if any(tangent is not None for tangent in tangents):
@@ -111,6 +111,14 @@ class Kernel:
 
 # Steps that differ only in their batch have one recurrence.
 kernel_of = lru_cache(maxsize=256)(Kernel)
+
+
+def _may_unpack_duals(operands: Sequence[Any]) -> bool:
+    """Tangents are on top, and no backward pass can look for them among the saved tensors."""
+    top = _torch.transforms()[-1:]
+    if top == ["duals"]:
+        return not (torch.is_grad_enabled() and any(map(wants_gradient, operands)))
+    return top == ["jvp"]
 
 
 def _laid_out(operand: Tensor, is_matrix: bool) -> Tensor:
