@@ -75,7 +75,7 @@ class LSTMCell(FusedCell, nn.LSTMCell):
 
 
 class GRUCell(FusedCell, nn.GRUCell):
-    """torch.nn.GRUCell on fused kernels, with `reset_after`, `layer_norm` and the activations as for `GRU`."""
+    """torch.nn.GRUCell on fused kernels, with `reset_after`, `layer_norm` and activations as for `GRU`."""
 
     _namesake_forward = namesake_forward(nn.GRUCell)
     reset_after: bool

@@ -191,10 +191,69 @@ def test_captured_tensors_get_their_gradients_even_if_they_are_the_state():
         output, _ = function(cell, input, (state, state))
         return torch.autograd.grad(output.sum(), [input, state, context], retain_graph=True)
 
-    torch.testing.assert_close(
-        with_gradients(edited, cell, input, state),
-        with_gradients(lambda *given: 2 * loop(*given)[0], cell, input, state),
+    torch.testing.assert_close(run(fused), run(loop))
+
+
+def test_named_tuples_and_more_axes():
+    Pair = namedtuple("Pair", "fast slow")
+    input, state = (
+        torch.randn(5, 3, 2, 4, requires_grad=True),
+        Pair(torch.randn(3, 2, 4), torch.randn(3, 2, 1)),
     )
+
+    def cell(x, s):
+        return Pair(torch.tanh(x + s.fast * s.slow), s.fast.mean(-1, keepdim=True))
+
+    assert_scans_as_the_loop(cell, input, state)
+    assert type(fused(cell, input, state)[1]) is Pair
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"input": torch.zeros(7, 4)}, ValueError, r"shape \(T, B, I\), got \(7, 4\)"),
+        ({"input": torch.zeros(0, 3, 4)}, ValueError, "at least one step"),
+        ({"input": torch.zeros(7, 3, 5)}, RuntimeError, r"an input of shape \(3, 5\)"),
+        ({"state": torch.zeros(2, 6)}, ValueError, r"shape \(3, H\), got \(2, 6\)"),
+        ({"state": torch.zeros(3, 5)}, ValueError, r"a state of \(3, 5\)"),
+        ({"state": torch.zeros(3, 1)}, ValueError, r"took \(3, 1\) as a Tensor, and returned \(3, 6\)"),
+        ({"state": None}, TypeError, "state must be a tensor or a tuple"),
+        ({"cell": lambda x, h: (h, h)}, ValueError, "as a tuple"),
+        ({"cell": lambda x, h: None}, TypeError, "the cell's result"),
+        ({"lengths": [1, 2]}, ValueError, "lengths must have shape"),
+        ({"lengths": [1, 2, 8]}, ValueError, "lengths must lie between"),
+        (
+            {"mask": torch.ones(3, 7)},
+            ValueError,
+            r"mask must have the input's shape less its last axis, \(7, 3\)",
+        ),
+        ({"reset": torch.full((7, 3), 2)}, ValueError, "reset must be bool"),
+    ],
+)
+def test_errors(change, error, message):
+    cell, input, state = problem("MinGRU" if "Tensor, and" in message else "GRU", dtype=torch.float32)
+    with pytest.raises(error, match=message):
+        scan(**{"cell": cell, "input": input, "state": state} | change)
+
+
+def test_an_empty_batch():
+    output, h = fused(*problem("GRU", batch=0))
+    assert (output.shape, h.shape) == ((7, 0, 6), (0, 6))
+
+
+@pytest.mark.parametrize("victim", range(3))
+def test_freed_memory_is_refused(victim):
+    cell, input, state = problem("GRU")
+    output, _ = fused(cell, input, state)
+    [input, cell.u, cell.w][victim].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage"):
+        output.sum().backward()
+
+
+def test_the_output_may_be_edited_but_not_the_saved_input():
+    cell, input, state = problem("GRU")
+    edited = with_gradients(lambda *given: fused(*given)[0].mul_(2), cell, input, state)
+    torch.testing.assert_close(edited, with_gradients(lambda *given: 2 * loop(*given)[0], cell, input, state))
     output, _ = fused(cell, features := input * 1, state)
     features.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
