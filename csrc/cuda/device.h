@@ -75,6 +75,9 @@ class Device {
     launch_entry(kernel.entry, shape, &params);
   }
 
+  // Device memory that a kernel sets to 1 when it has waited in vain. Without it, that is an assertion.
+  int* stalled = nullptr;
+
  private:
   virtual void launch_entry(const void* entry, const Launch& shape, const void* params) = 0;
 };

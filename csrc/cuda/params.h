@@ -80,6 +80,7 @@ struct StepParams {
   bool has_successor = false;  // tiled: the next launch is another step, and may start early
   uint32_t zoneout_threshold = 0;
   Tiling tiling;
+  int* stalled = nullptr;  // see Patience
   double zoneout = 0;  // last, to leave no tail padding: compilers differ on whether a derived struct uses it
 };
 

@@ -110,6 +110,7 @@ class TimeLoop {
     params.timeline = job.timeline;
     params.record = job.record;
     params.tiling = plan.tiling;
+    params.stalled = job.device.stalled;
     params.hidden = int(spec.hidden_size);
     params.outputs = int(spec.output_size);
     params.operand_stride = plan.operand_stride;

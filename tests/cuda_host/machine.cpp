@@ -6,6 +6,7 @@
 #include <mutex>
 #include <random>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "fiber.h"
@@ -16,7 +17,7 @@ const Position* position;
 
 namespace {
 
-constexpr int kIdleRoundsForDeadlock = 200;
+constexpr int kIdleRoundsPerTick = 8, kIdleRoundsForDeadlock = 200 * kIdleRoundsPerTick;
 
 // Threads wait here until `expected` of them have come.
 struct Gate {
@@ -73,7 +74,8 @@ struct Group {
   std::vector<Block> blocks;
   Gate cluster_gate;
   std::vector<Message> in_flight;
-  int unfinished = 0;
+  int unfinished = 0, ticks = 0;
+  bool loses_a_message = false;
   bool progressed = false;
   const char* fault = nullptr;
 };
@@ -82,6 +84,7 @@ Group* group;
 Thread* current;
 std::deque<Thread> threads;  // kept between launches for their stacks
 std::minstd_rand chance;
+bool loses_messages = false;
 
 void open_if_full(Gate& gate) {
   if (gate.arrived == 0 || gate.arrived < gate.expected) return;
@@ -107,6 +110,10 @@ void thread_body() {
     open_if_full(current->block->gate);
     current->fiber.suspend();
   }
+}
+
+void post(const Message& message) {
+  if (!std::exchange(group->loses_a_message, false)) group->in_flight.push_back(message);
 }
 
 void deliver_some(bool all) {
@@ -169,6 +176,7 @@ void run_group(Group& running, const Launch& shape, int64_t first_block, int blo
       threads.clear();
       throw std::runtime_error("the kernel is deadlocked");
     }
+    if (idle % kIdleRoundsPerTick == kIdleRoundsPerTick - 1) ++running.ticks;
     running.progressed = false;
     for (int turn = 0; turn < block_count * warps; ++turn) {
       run_warp(chance() % (block_count * warps));
@@ -213,6 +221,7 @@ void run(const void* entry, const Launch& shape, const void* params, const Limit
   const std::lock_guard lock(mutex);
   check_launch(shape, limits);
   Group running{reinterpret_cast<void (*)(const void*)>(const_cast<void*>(entry)), params};
+  running.loses_a_message = loses_messages;
   group = &running;
   const int64_t blocks = shape.blocks_x * shape.blocks_y * shape.blocks_z;
   const int together = shape.cooperative ? int(blocks) : std::max(shape.cluster_size, 1);
@@ -223,7 +232,14 @@ void run(const void* entry, const Launch& shape, const void* params, const Limit
   if (running.fault) throw std::runtime_error(std::string("device-side assertion: ") + running.fault);
 }
 
-void fault(const char* message) { group->fault = message; }
+void lose_messages(bool on) { loses_messages = on; }
+
+// A GPU would stop at the first.
+void fault(const char* message) {
+  if (!group->fault) group->fault = message;
+}
+
+int clock_ticks() { return group->ticks; }
 void sync_block() { pass(current->block->gate); }
 void sync_cluster() { pass(group->cluster_gate); }
 
@@ -246,7 +262,7 @@ void poll() {
   current->fiber.suspend();
 }
 
-void store_later(uint32_t* to, uint32_t word) { group->in_flight.push_back({to, {{word}}, sizeof(word)}); }
+void store_later(uint32_t* to, uint32_t word) { post({to, {{word}}, sizeof(word)}); }
 
 void init_barrier(uint64_t* barrier) { *reinterpret_cast<Mbarrier*>(barrier) = {0, 1, 0}; }
 
@@ -266,7 +282,7 @@ void send_later(int rank, Piece* to, const Piece& piece, uint64_t* barrier) {
   Block& block = group->blocks.at(rank);
   auto* state = reinterpret_cast<Mbarrier*>(twin_in(block, barrier));
   if (state->pending_arrivals > 1) fault("an mbarrier was used before it was initialised");
-  group->in_flight.push_back({twin_in(block, to), piece, kPieceBytes, state, &block});
+  post({twin_in(block, to), piece, kPieceBytes, state, &block});
 }
 
 }  // namespace fused_rnn::cuda::host

@@ -11,6 +11,9 @@ namespace fused_rnn::cuda::host {
 // Throws for a launch that a GPU with these limits would refuse, that deadlocks, or that calls `fault`.
 void run(const void* entry, const Launch& shape, const void* params, const Limits& limits);
 
+// A planted fault: while it is on, each launch loses its first message between blocks.
+void lose_messages(bool on);
+
 // The rest is for the running CUDA thread.
 struct Position {
   int thread, threads, block_x, block_y, block_z;
@@ -19,6 +22,8 @@ struct Position {
 extern const Position* position;
 
 void fault(const char* message);
+// Time passes only while no thread can get on.
+int clock_ticks();
 void sync_block();
 void sync_cluster();
 

@@ -93,6 +93,7 @@ PYBIND11_MODULE(cuda_on_host, module) {
   module.def("set_limits", set_limits, arg("architecture"), arg("multiprocessors"), arg("shared_bytes"),
              arg("chunk_bytes"));
   module.def("allow_tf32", [](bool allowed) { allow_tf32 = allowed; });
+  module.def("lose_messages", cuda::host::lose_messages);
   module.def("call_count", [] { return call_count; });
   define_planner(module, [](int) { return machine_limits; });
 }

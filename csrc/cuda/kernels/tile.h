@@ -24,7 +24,7 @@ void tile(FUSED_PARAMS(typename Work::Params) p) {
   const int first_row = thread_index() >> tiling.unit_bits, row_step = kTileThreads >> tiling.unit_bits;
 
   const Product product(tiling, p.tracks[direction].packed_weights, member, tile_unit);
-  const TileExchange<T, Work::kOperandPanels, Persistent> exchange(p, p.tracks[direction], member);
+  TileExchange<T, Work::kOperandPanels, Persistent> exchange(p, p.tracks[direction], member);
   Work work(p, direction, {unit, tile_unit});
   exchange.open();
 

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cuda/kernels/numbers.h"
+#include "cuda/kernels/patience.h"
 #include "cuda/params.h"
 #include "cuda/primitives/memory.h"
 
@@ -64,16 +65,17 @@ class TileExchange {
       for (int at = thread_index(); at < rows.count * row_pieces(); at += kTileThreads) {
         start_copy(operand_ + at, from + at);
       }
-    } else if (is(Schedule::cluster) && thread_index() == 0) {
+    } else if (is(Schedule::cluster) && thread_index() == 0 && !patience_.ran_out()) {
+      // A second arrival in a phase that never ended would be a hardware error.
       expect_bytes(barrier(i), rows.count * Panels * tiling.live_pieces * kPieceBytes);
     }
   }
 
-  FUSED_DEVICE void receive(int i, RowRange rows) const {
+  FUSED_DEVICE void receive(int i, RowRange rows) {
     if (i == 0) {
       finish_copies();
     } else if (is(Schedule::cluster)) {
-      while (!phase_ended(barrier(i), (i - 1) >> 1 & 1)) continue;
+      for (int ticks = 0; !phase_ended(barrier(i), (i - 1) >> 1 & 1) && patience_.lasts(ticks);) continue;
     } else if (is(Schedule::grid)) {
       poll_mailbox(i, rows);
     }
@@ -130,20 +132,21 @@ class TileExchange {
     return larger(larger(piece.word[0], piece.word[1]), larger(piece.word[2], piece.word[3])) != kEmpty;
   }
 
-  FUSED_DEVICE void poll_mailbox(int i, RowRange rows) const {
+  FUSED_DEVICE void poll_mailbox(int i, RowRange rows) {
     constexpr int kInFlight = 8;
     const int count = rows.count * row_pieces();
     FUSED_NO_UNROLL
     for (int first = thread_index(); first < count; first += kInFlight * kTileThreads) {
       const Piece* from = mailbox(i, rows) + first;
       Piece pieces[kInFlight];
-      for (bool whole = false; !whole;) {
+      for (int ticks = 0;;) {
         FUSED_UNROLL
         for (int n = 0; n < kInFlight; ++n) {
           pieces[n] = first + n * kTileThreads < count ? load_across_grid(from + n * kTileThreads) : Piece{};
         }
-        whole = true;
+        bool whole = true;
         for (const Piece& piece : pieces) whole &= is_whole(piece);
+        if (whole || !patience_.lasts(ticks)) break;
       }
       FUSED_UNROLL
       for (int n = 0; n < kInFlight; ++n) {
@@ -157,6 +160,7 @@ class TileExchange {
   const Track& track_;
   const int member_;
   Piece* const operand_ = shared_memory<Piece>(tiling.operand_at);
+  Patience patience_{p.stalled};
 };
 
 }  // namespace fused_rnn::cuda

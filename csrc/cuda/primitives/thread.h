@@ -40,6 +40,14 @@ FUSED_DEVICE T* shared_memory(int offset = 0) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+// A tick is 2^20 cycles of the multiprocessor. The count wraps around.
+constexpr int kTicksPerSecond = 1600;
+FUSED_DEVICE int clock_ticks() {
+  uint32_t cycles;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles));
+  return int(cycles >> 20);
+}
+
 FUSED_DEVICE void sync_block() { __syncthreads(); }
 
 // Every lane of the warp must call it.

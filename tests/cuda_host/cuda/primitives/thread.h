@@ -25,7 +25,8 @@ T* shared_memory(int offset = 0) {
   return reinterpret_cast<T*>(host::position->shared + offset);
 }
 
-using host::sync_block;
+constexpr int kTicksPerSecond = 4;
+using host::clock_ticks, host::sync_block;
 
 template <class Real>
 Real shuffle_xor(Real value, int lane_mask) {
