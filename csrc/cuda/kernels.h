@@ -28,8 +28,13 @@ struct TileKernels {
   Kernel<ForwardParams> forward;
   Kernel<BackwardParams> backward;
 };
+// One instance serves every option, and one each persistent schedule of a plain layer. They have a file
+// each, to be compiled side by side.
 TileKernels tiled_kernels(const Spec& spec);
 TileKernels persistent_kernels(const Spec& spec);
+TileKernels plain_block_kernels(const Spec& spec);
+TileKernels plain_cluster_kernels(const Spec& spec);
+TileKernels plain_grid_kernels(const Spec& spec);
 
 constexpr int kUtilityThreads = 256;
 

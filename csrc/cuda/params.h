@@ -18,9 +18,9 @@ struct Timeline {
 // arithmetic in 32 bits.
 struct TokenRows {
   char* data = nullptr;
-  int row_bytes = 0;
+  int row_bytes = 0;  // 0 if there is no buffer
 
-  FUSED_INLINE explicit operator bool() const { return data != nullptr; }
+  FUSED_INLINE explicit operator bool() const { return row_bytes != 0; }
   template <class T>
   FUSED_INLINE T* at(int token) const {
     return reinterpret_cast<T*>(data + int64_t(token) * row_bytes);
@@ -72,7 +72,7 @@ struct StepParams {
   int steps = 1;
   int first_direction = 0;
   int hidden = 0, outputs = 0;
-  int operand_stride = 0, panel_stride = 0;  // backward, the operand has a panel for each gate
+  int operand_stride = 0, panel_stride = 0;  // backward and stepwise, each gate has a panel
   int product_stride = 0, inner_stride = 0, scratch_stride = 0;
   bool projection = false;
   bool has_zoneout = false;

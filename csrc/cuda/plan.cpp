@@ -52,7 +52,6 @@ class Planner {
       plan.panel_stride = int(forward_ ? spec_.output_size : spec_.hidden_size);
       plan.operand_stride = int(round_up(operand_panels_ * plan.panel_stride, kAlignment));
     } else {
-      plan.panel_stride = plan.tiling.slabs() * kSlabBytes / element_;
       plan.operand_stride = plan.tiling.operand_row_bytes / element_;
     }
     if (is_persistent(schedule)) plan.launch_steps = plan.chunk_steps + 1;  // backward may add step -1
@@ -130,17 +129,18 @@ class Planner {
       tiling.shared_bytes += int(round_up(bytes, 128));
       return at;
     };
-    const bool sends = tiling.schedule == Schedule::cluster || tiling.schedule == Schedule::grid;
     // Both strides are odd multiples, which spreads a warp's rows over the banks.
     tiling.operand_row_bytes = (operand_panels_ * tiling.slabs() | 1) * kSlabBytes;
     const int sum_bytes = (forward_ ? padded_sums(traits_.gates) : 1) * tiling.units() * int(sizeof(float));
-    tiling.partial_row_bytes = sum_bytes + kPieceBytes;
+    tiling.partial_row_bytes = tiling.splits * sum_bytes + kPieceBytes;
     take(tiling.warps() * shared_slabs(tiling) * weight_pieces(traits_.gates) * kPieceBytes);
     tiling.operand_at =
         take((tiling.schedule == Schedule::cluster ? 2 : 1) * tiling.rows * tiling.operand_row_bytes);
-    tiling.partials_at = take(tiling.splits * tiling.rows * tiling.partial_row_bytes);
-    tiling.outbox_at = take(sends ? tiling.rows * operand_panels_ * tiling.units() * element_ : 0);
-    tiling.biases_at = take(forward_ ? 2 * sum_bytes : 0);
+    tiling.partials_at = take(tiling.rows * tiling.partial_row_bytes);
+    const bool in_place = tiling.schedule == Schedule::block;
+    const int own_bytes = operand_panels_ * std::max(tiling.units() * element_, kSlabBytes);
+    tiling.outbox_row_bytes = in_place ? tiling.operand_row_bytes : own_bytes;
+    tiling.outbox_at = in_place ? tiling.operand_at : take(tiling.rows * tiling.outbox_row_bytes);
     tiling.barriers_at = take(tiling.schedule == Schedule::cluster ? 2 * int(sizeof(uint64_t)) : 0);
   }
 
@@ -191,11 +191,14 @@ class Planner {
     const int64_t ranges = ceil_div(problem_.batch, rows);
     if (schedule == Schedule::block || schedule == Schedule::cluster) {
       tiling.teams = int(ranges);
+      tiling.team_rows = rows;
       return {tiling, ceil_div(ranges * spec_.directions, resident) * tile_cost(tiling)};
     }
     if (schedule == Schedule::grid) tiling.directions = std::min(spec_.directions, resident);
-    tiling.teams = int(std::clamp<int64_t>(resident / tiling.directions, 1, ranges));
-    const double cost = ceil_div(ranges, tiling.teams) * tile_cost(tiling);
+    const int64_t team_ranges = ceil_div(ranges, std::max(resident / tiling.directions, 1));
+    tiling.teams = int(ceil_div(ranges, team_ranges));
+    tiling.team_rows = int(team_ranges * rows);
+    const double cost = team_ranges * tile_cost(tiling);
     if (schedule == Schedule::grid) return {tiling, cost * spec_.directions / tiling.directions};
 
     // A launch loads its weights during the previous one's work, if there is room for both.

@@ -8,10 +8,6 @@
 
 namespace fused_rnn::cuda {
 
-// A bit for each Schedule.
-using Schedules = unsigned;
-constexpr Schedules only(Schedule schedule) { return 1u << int(schedule); }
-
 // A schedule whose blocks run across steps joins these once tools/gpu_check.sh has passed on a GPU.
 constexpr Schedules kDefaultSchedules = only(Schedule::stepwise) | only(Schedule::tiled);
 

@@ -20,6 +20,10 @@ enum class Schedule : int {
 };
 constexpr int kScheduleCount = 5;
 
+// A bit for each Schedule.
+using Schedules = unsigned;
+FUSED_INLINE constexpr Schedules only(Schedule schedule) { return 1u << int(schedule); }
+
 FUSED_INLINE constexpr bool is_persistent(Schedule schedule) { return schedule >= Schedule::block; }
 
 constexpr int kWarpSize = 32;
@@ -37,6 +41,11 @@ constexpr int kPieceBytes = sizeof(Piece);
 constexpr int kSlabPieces = 4;
 constexpr int kSlabBytes = kSlabPieces * kPieceBytes;
 
+// An operand's row is (slabs, panels, kSlabBytes). This finds a byte of the first panel in it.
+FUSED_INLINE constexpr unsigned operand_byte(unsigned byte, unsigned panels) {
+  return byte / kSlabBytes * panels * kSlabBytes + byte % kSlabBytes;
+}
+
 // The pieces that hold one slab of a group's weights, over all panels.
 FUSED_INLINE constexpr int weight_pieces(int panels) { return panels * 2 * kWarpSize; }
 
@@ -45,6 +54,9 @@ FUSED_INLINE constexpr int padded_sums(int count) { return count == 3 ? 4 : coun
 
 // In the grid's mailboxes, a word that has not come. It is a NaN in every dtype.
 constexpr uint32_t kEmpty = 0xffffffff;
+
+// A block looks for this many pieces with one trip to L2: a power of two, and room for the rows' padding.
+constexpr int kPollPieces = 9 * kTileThreads;
 
 // How many of its slabs a warp of a persistent kernel keeps in registers.
 FUSED_INLINE constexpr int held_slabs(int panels) { return panels == 1 ? 8 : 16 / panels; }
@@ -55,15 +67,16 @@ struct Tiling {
   int members = 0, teams = 0;  // blocks in a team, and teams in a direction
   int directions = 0;          // in one launch
   int rows = 0;                // that a team takes at a time
+  int team_rows = 0;           // that it owns: a multiple of `rows`
   int unit_bits = 0;           // log2 of a member's units
   int splits = 0, depth = 0;   // `splits` warps share a group of units, summing over `depth` slabs each
   int live_pieces = 0;         // of an operand's panel, which is `slabs()` long; the rest stays zero
 
   // Shared memory, in bytes. The weights that registers do not hold come first.
-  int operand_at = 0, operand_row_bytes = 0;  // (rows, operand panels), as in global memory; two in a cluster
-  int partials_at = 0, partial_row_bytes = 0;  // (splits, rows, units, sums) floats
-  int outbox_at = 0;                           // (rows, operand panels, units)
-  int biases_at = 0;                           // (2, units, G) floats
+  int operand_at = 0, operand_row_bytes = 0;   // as in global memory; two in a cluster
+  int partials_at = 0, partial_row_bytes = 0;  // (rows, groups, splits, 16, sums) floats
+  // The member's part of the next operand, where the cell writes. In a team of one block this is the operand.
+  int outbox_at = 0, outbox_row_bytes = 0;
   int barriers_at = 0;
   int shared_bytes = 0;
 

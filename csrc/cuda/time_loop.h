@@ -38,7 +38,8 @@ class TimeLoop {
   }
 
   static TokenRows token_rows(const Matrix& rows) {
-    return {static_cast<char*>(rows.data), int(rows.stride * size_of(rows.dtype))};
+    if (!rows.data) return {};
+    return {static_cast<char*>(rows.data), int(std::max<int64_t>(rows.stride, 1) * size_of(rows.dtype))};
   }
 
   void enter(Chunk chunk, const Records& records) {
@@ -73,6 +74,7 @@ class TimeLoop {
   // Runs `count` steps from `step` on, downwards in the backward pass.
   void launch_tiles(int64_t step, int64_t count) {
     const Tiling& tiling = plan.tiling;
+    const Kernel<Params> kernel = tile_kernel();
     Launch shape{.blocks_x = int64_t(tiling.members) * tiling.teams,
                  .blocks_y = tiling.directions,
                  .threads = kTileThreads,
@@ -90,7 +92,7 @@ class TimeLoop {
       for (int d = 0; d < spec.directions; d += tiling.directions) {
         params.first_direction = d;
         if (shape.cooperative) empty_mailboxes();
-        job.launch(tile_kernel_, shape, params);
+        job.launch(kernel, shape, params);
       }
       // An early start reads the packed weights, so the first launch waits in the ordinary way.
       shape.early_start = tiling.schedule == Schedule::tiled && job.device.limits().architecture >= 90;
@@ -143,13 +145,6 @@ class TimeLoop {
 
   void prepare_tiles() {
     const Tiling& tiling = plan.tiling;
-    const TileKernels kernels =
-        is_persistent(tiling.schedule) ? persistent_kernels(spec) : tiled_kernels(spec);
-    if constexpr (kForward) {
-      tile_kernel_ = kernels.forward;
-    } else {
-      tile_kernel_ = kernels.backward;
-    }
     pack_weights();
     other_operand_ = job.allocate_dense(spec.dtype, job.batch, plan.operand_stride);
     for (int d = 0; d < spec.directions; ++d)
@@ -157,6 +152,25 @@ class TimeLoop {
     if (tiling.schedule == Schedule::grid) {
       const int64_t pieces = tiling.directions * mailbox_pieces(plan.launch_steps);
       mailboxes_ = static_cast<Piece*>(job.device.allocate(pieces * kPieceBytes));
+    }
+  }
+
+  bool is_plain() const {
+    const bool drops = params.tracks[0].dropout_mask || params.tracks[1].dropout_mask;
+    return !params.has_extras && !drops && !params.timeline.is_cut && !params.timeline.first_tokens;
+  }
+
+  Kernel<Params> tile_kernel() const {
+    const Schedule schedule = plan.tiling.schedule;
+    const TileKernels kernels = schedule == Schedule::tiled     ? tiled_kernels(spec)
+                                : !is_plain()                   ? persistent_kernels(spec)
+                                : schedule == Schedule::block   ? plain_block_kernels(spec)
+                                : schedule == Schedule::cluster ? plain_cluster_kernels(spec)
+                                                                : plain_grid_kernels(spec);
+    if constexpr (kForward) {
+      return kernels.forward;
+    } else {
+      return kernels.backward;
     }
   }
 
@@ -190,7 +204,6 @@ class TimeLoop {
     if (pieces) job.launch(mailbox_kernel(), utility_launch(all.pieces), all);
   }
 
-  Kernel<Params> tile_kernel_;
   Matrix other_operand_;
   Piece* mailboxes_ = nullptr;
 };

@@ -30,6 +30,12 @@ struct Saved {
   }
 };
 
+// A unit's adjoints of W_ih x and W_hh h, as they are stored. The second is its part of the next operand.
+template <class T, int Gates, bool Separate>
+struct GateAdjoints {
+  T a[Gates], e[Gates];
+};
+
 // Whether the product of the step that came before, going backwards, counts for this row.
 FUSED_DEVICE bool product_flows(const Timeline& timeline, int direction, const Moment& of_that_step,
                                 int row) {
@@ -37,30 +43,50 @@ FUSED_DEVICE bool product_flows(const Timeline& timeline, int direction, const M
 }
 
 template <class T>
-struct BackwardStep : Step<T, BackwardParams, BackwardTrack> {
-  using Base = Step<T, BackwardParams, BackwardTrack>;
+struct BackwardColumns {
+  RecordColumns<T> record;
+  Column<T> d_a, d_e;
+  const T* d_output;  // at the view's first step and row, if there is a view
+
+  FUSED_DEVICE BackwardColumns(const BackwardParams& p, const BackwardTrack& track, int unit)
+      : record(p, track, unit),
+        d_a(track.d_a, unit),
+        d_e(track.d_e, unit),
+        d_output(static_cast<const T*>(track.d_output.data) + unit * track.d_output.unit_stride) {}
+};
+
+template <class T, bool Plain = false>
+struct BackwardStep : Step<T, BackwardParams, BackwardTrack, Plain> {
+  using Base = Step<T, BackwardParams, BackwardTrack, Plain>;
   using Base::if_active;
   using Base::p;
   using Base::site;
   using Base::track;
   using Real = RealOf<T>;
+  using Columns = BackwardColumns<T>;
 
   FUSED_DEVICE BackwardStep(const BackwardParams& params, int direction, const Site& where)
       : Base{params, params.tracks[direction], where} {}
 
+  FUSED_DEVICE Columns columns(int unit) const { return {p, track, unit}; }
+
   template <class Cell>
-  FUSED_DEVICE Saved<Cell, T> load_saved(int unit) const {
+  FUSED_DEVICE Saved<Cell, T> load_saved(const Columns& own) const {
     Saved<Cell, T> saved;
     if (!site.exists) return saved;
-    const T* from = this->record(p.record.kept) + unit;
+    const T* from = own.record.kept.at(site);
     FUSED_UNROLL
     for (int i = 0; i < Cell::traits.kept; ++i, from += p.hidden) saved.kept[i] = *from;
-    if constexpr (Cell::traits.reads_h) saved.h = this->record(p.record.h)[unit];
-    if constexpr (Cell::traits.has_c) saved.c = this->template record<Real>(p.record.c)[unit];
+    if constexpr (Cell::traits.reads_h) saved.h = *own.record.h.at(site);
+    if constexpr (Cell::traits.has_c) saved.c = *own.record.c.at(site);
     return saved;
   }
 
-  FUSED_DEVICE T load_d_output(int unit) const { return given(track.d_output, unit); }
+  FUSED_DEVICE bool has_d_output() const { return track.d_output && site.exists; }
+  FUSED_DEVICE const T* d_output(const Columns& own) const {
+    return own.d_output + site.index_in(track.d_output, 0);
+  }
+  FUSED_DEVICE T load_d_output(const Columns& own) const { return has_d_output() ? *d_output(own) : T{}; }
 
   FUSED_DEVICE Routed<Real> route_h(int unit, Real carried, T d_output, bool flows, Real product) const {
     if (flows) carried += this->dropped(product, unit);
@@ -80,16 +106,29 @@ struct BackwardStep : Step<T, BackwardParams, BackwardTrack> {
     return site.active ? product[unit] : Real(0);
   }
 
-  // Stores a unit's adjoints of W_ih x and W_hh h, the second also as its part of the next operand.
   template <int Gates, bool Separate>
-  FUSED_DEVICE void store_gates(int unit, const Real* d_a, const Real* d_e, T* operand,
-                                int panel_stride) const {
+  FUSED_DEVICE GateAdjoints<T, Gates, Separate> narrow_gates(const Real* d_a, const Real* d_e) const {
+    GateAdjoints<T, Gates, Separate> gates;
     FUSED_UNROLL
-    for (int g = 0; g < Gates; ++g, operand += panel_stride)
-      *operand = this->as_operand(if_active(Separate ? d_e[g] : d_a[g]));
+    for (int g = 0; g < Gates; ++g) {
+      gates.a[g] = narrow<T>(if_active(d_a[g]));
+      gates.e[g] = Separate ? narrow<T>(if_active(d_e[g])) : gates.a[g];
+    }
+    return gates;
+  }
+
+  template <int Gates, bool Separate>
+  FUSED_DEVICE void store_operand(const GateAdjoints<T, Gates, Separate>& gates, T* operand,
+                                  int panel_stride) const {
+    FUSED_UNROLL
+    for (int g = 0; g < Gates; ++g, operand += panel_stride) *operand = this->as_operand(gates.e[g]);
+  }
+
+  template <int Gates, bool Separate>
+  FUSED_DEVICE void store_gates(const GateAdjoints<T, Gates, Separate>& gates, const Columns& own) const {
     if (!site.exists) return;
-    store_unit<Gates>(track.d_a, unit, d_a);
-    if constexpr (Separate) store_unit<Gates>(track.d_e, unit, d_e);
+    store_unit(gates.a, own.d_a.at(site));
+    if constexpr (Separate) store_unit(gates.e, own.d_e.at(site));
   }
 
   FUSED_DEVICE void store_initial(const View& result, int unit, Real value) const {
@@ -110,16 +149,15 @@ struct BackwardStep : Step<T, BackwardParams, BackwardTrack> {
   }
 
   template <int Gates>
-  FUSED_DEVICE void store_unit(const TokenRows& rows, int unit, const Real* values) const {
-    T* to = rows.at<T>(site.token) + unit;
+  FUSED_DEVICE void store_unit(const T (&values)[Gates], T* to) const {
     FUSED_UNROLL
-    for (int g = 0; g < Gates; ++g, to += p.hidden) *to = narrow<T>(if_active(values[g]));
+    for (int g = 0; g < Gates; ++g, to += p.hidden) *to = values[g];
   }
 
   FUSED_DEVICE Routed<Real> route(bool is_c, int unit, Real adjoint, const View& d_states) const {
     if (!site.active) return {.past_cell = adjoint};
     Routed<Real> routed{.to_cell = adjoint};
-    if (p.has_extras) {
+    if (this->has_extras()) {
       routed.to_cell = adjoint += widen(given(d_states, unit));
       if (p.has_zoneout)
         zoneout_backward(this->zoneout_share(is_c, unit), adjoint, routed.past_cell, routed.to_cell);

@@ -2,6 +2,8 @@
 
 namespace fused_rnn::cuda {
 
-TileKernels persistent_kernels(const Spec& spec) { return tile_kernels<true>(spec); }
+TileKernels persistent_kernels(const Spec& spec) {
+  return tile_kernels<only(Schedule::block) | only(Schedule::cluster) | only(Schedule::grid), false>(spec);
+}
 
 }  // namespace fused_rnn::cuda

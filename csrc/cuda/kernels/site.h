@@ -15,10 +15,15 @@ struct Moment {
   int64_t first_line = 0;  // in a View
 };
 
-FUSED_DEVICE Moment moment_at(const Timeline& timeline, int t, int64_t chunk_first_token) {
+// Without packing, and as if the sequence had no ends.
+FUSED_DEVICE Moment plain_moment_at(const Timeline& timeline, int t, int64_t chunk_first_token) {
   const int batch = int(timeline.sequence.batch);
+  return {t, batch, int(int64_t(t) * batch - chunk_first_token)};
+}
+
+FUSED_DEVICE Moment moment_at(const Timeline& timeline, int t, int64_t chunk_first_token) {
   if (unsigned(t) >= unsigned(timeline.sequence.steps)) return {t};
-  if (!timeline.first_tokens) return {t, batch, int(int64_t(t) * batch - chunk_first_token)};
+  if (!timeline.first_tokens) return plain_moment_at(timeline, t, chunk_first_token);
   const int64_t first = timeline.first_tokens[t];
   return {t, int(timeline.first_tokens[t + 1] - first), int(first - chunk_first_token), first};
 }
@@ -53,7 +58,7 @@ struct Site {
         reset(fate == Fate::reset_and_run) {}
 
   FUSED_DEVICE int64_t index_in(const View& sequence, int unit) const {
-    return t * sequence.step_stride + line * sequence.row_stride + unit * sequence.unit_stride;
+    return uint32_t(t) * sequence.step_stride + line * sequence.row_stride + unit * sequence.unit_stride;
   }
   template <class T>
   FUSED_DEVICE T* in(const View& sequence, int unit) const {
@@ -80,8 +85,39 @@ FUSED_DEVICE Site site_at(const Timeline& timeline, bool reverse, const Moment& 
   return {moment, row, fate_of(timeline, reverse, moment, row)};
 }
 
-// What the two passes share at a site. T is the layer's storage type.
-template <class T, class Params, class TrackType>
+// One unit's place in every token's row. Where a field has several values per unit, they lie H apart.
+template <class T>
+struct Column {
+  TokenRows rows;
+
+  FUSED_DEVICE Column(const TokenRows& buffer, int unit, int64_t field = 0)
+      : rows{buffer.data + (uint32_t(field) + unit * uint32_t(sizeof(T))), buffer.row_bytes} {}
+  // Unpinned, the stride would be widened outside a loop, and the product take 64 bits.
+  FUSED_DEVICE T* at(const Site& site) const {
+    return TokenRows{rows.data, pinned(rows.row_bytes)}.at<T>(site.token);
+  }
+};
+
+// For columns that a loop over steps uses, which then finds a token with one instruction.
+template <class... T>
+FUSED_DEVICE void pin(Column<T>&... columns) {
+  ((columns.rows.data = pinned_global(columns.rows.data)), ...);
+}
+
+template <class T>
+struct RecordColumns {
+  Column<T> h, kept;
+  Column<RealOf<T>> c;
+
+  FUSED_DEVICE RecordColumns(const StepParams& p, const Track& track, int unit)
+      : h(track.records, unit, p.record.h),
+        kept(track.records, unit, p.record.kept),
+        c(track.records, unit, p.record.c) {}
+};
+
+// What the two passes share at a site. T is the layer's storage type. With Plain, the layer has no extras,
+// recurrent dropout, lengths, resets or packing, and their code is left out.
+template <class T, class Params, class TrackType, bool Plain>
 struct Step {
   using Real = RealOf<T>;
   const Params& p;
@@ -104,13 +140,14 @@ struct Step {
     return reinterpret_cast<Field*>(record_start + uint32_t(field));
   }
 
+  FUSED_DEVICE bool has_extras() const { return !Plain && p.has_extras; }
   FUSED_DEVICE Real if_active(Real value) const { return site.active ? value : Real(0); }
 
-  FUSED_DEVICE T as_operand(Real value) const {
+  FUSED_DEVICE T as_operand(T value) const {
     if constexpr (std::is_same_v<T, float>) {
       if (p.tiling.tensor_cores) return round_to_tf32(value);
     }
-    return narrow<T>(value);
+    return value;
   }
 
   // Zero for a bias that the layer lacks.
@@ -121,7 +158,8 @@ struct Step {
 
   // Recurrent dropout, which is its own adjoint.
   FUSED_DEVICE Real dropped(Real value, int unit) const {
-    return track.dropout_mask ? value * site.row_of<const Real>(track.dropout_mask, p.outputs)[unit] : value;
+    if (Plain || !track.dropout_mask) return value;
+    return value * site.row_of<const Real>(track.dropout_mask, p.outputs)[unit];
   }
 
   FUSED_DEVICE Real zoneout_share(bool is_c, int unit) const {

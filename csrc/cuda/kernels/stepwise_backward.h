@@ -11,7 +11,7 @@ template <class T>
 FUSED_DEVICE Routed<RealOf<T>> take_in_d_h(const BackwardStep<T>& step, int unit) {
   const Moment later = moment_of_step(step.p, block_y(), step.p.step + 1);
   const bool flows = product_flows(step.p.timeline, block_y(), later, step.site.row);
-  return step.route_h(unit, step.carried_h()[unit], step.load_d_output(unit), flows,
+  return step.route_h(unit, step.carried_h()[unit], step.load_d_output(step.columns(unit)), flows,
                       flows ? step.product()[unit] : 0);
 }
 
@@ -77,7 +77,7 @@ class RowBackward {
   // Returns the adjoint of `linked`.
   FUSED_DEVICE Real second_stage(int unit) const {
     Unit<Real> u{}, d{};
-    step.template load_saved<Cell>(unit).fill(u);
+    step.template load_saved<Cell>(step.columns(unit)).fill(u);
     if (p.projection) {
       d.next_h = step.active_or_zero(step.inner_product(), unit);
     } else {
@@ -91,7 +91,7 @@ class RowBackward {
 
   FUSED_DEVICE void first_stage(int unit, Real d_link) {
     Unit<Real> u{}, d{};
-    const Saved<Cell, T> record = step.template load_saved<Cell>(unit);
+    const Saved<Cell, T> record = step.template load_saved<Cell>(step.columns(unit));
     const Real carried_c = Cell::traits.has_c ? step.carried_c()[unit] : Real(0);
     step.template load_peepholes<Cell>(u, unit);
     Routed<Real> d_h, d_c;
@@ -147,7 +147,9 @@ class RowBackward {
 
   template <bool Separate>
   FUSED_DEVICE void store_gates(int unit, const Real* d_a, const Real* d_e) const {
-    step.template store_gates<kGates, Separate>(unit, d_a, d_e, step.next_operand() + unit, p.panel_stride);
+    const auto gates = step.template narrow_gates<kGates, Separate>(d_a, d_e);
+    step.store_operand(gates, step.next_operand() + unit, p.panel_stride);
+    step.store_gates(gates, step.columns(unit));
   }
 
   FUSED_DEVICE Real* d_normal_a() const { return step.scratch(); }

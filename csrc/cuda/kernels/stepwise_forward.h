@@ -62,7 +62,7 @@ class RowForward {
 
   FUSED_DEVICE Terms<T, kGates> load_a(int unit) const {
     Terms<T, kGates> terms;
-    step.load_input_products(terms.products, unit);
+    step.load_input_products(terms.products, step.columns(unit));
     FUSED_UNROLL
     for (int g = 0; g < kGates; ++g) terms.biases[g] = step.stored_weight(kBiasIh, g * p.hidden + unit);
     return terms;
@@ -121,7 +121,7 @@ class RowForward {
     u.c = step.entering(c);
     Cell::first(u);
 
-    if (step.has_record()) step.template save_first_stage<Cell>(u, unit);
+    if (step.has_record()) step.template save_first_stage<Cell>(u, step.columns(unit));
     if constexpr (Cell::traits.has_c) step.advance_c(unit, c, u.next_c);
     if constexpr (kLink == Link::none) {
       emit(unit, h, u.next_h);
@@ -143,7 +143,7 @@ class RowForward {
     u.h = step.entering(h);
     u.linked = linked;
     Cell::second(u);
-    if (step.has_record()) step.template save_kept<kFirstKept, kKept>(u, unit);
+    if (step.has_record()) step.template save_kept<kFirstKept, kKept>(u, step.columns(unit));
     emit(unit, h, u.next_h);
   }
 
@@ -151,7 +151,7 @@ class RowForward {
     if (p.projection) {
       to_inner_product(p.record.unprojected, unit, next_h);
     } else {
-      step.advance_h(unit, carried, next_h, step.next_operand()[unit]);
+      step.advance_h(unit, carried, next_h);
     }
   }
 
@@ -181,9 +181,8 @@ template <class T>
 FUSED_KERNEL(kMaxRowThreads, 1)
 void projection_forward(FUSED_PARAMS(ForwardParams) p) {
   const ForwardStep<T> step(p, block_y(), site_of_block(p));
-  for_own_units<false>(p.outputs, [&](int unit) {
-    step.advance_h(unit, step.carried_h()[unit], step.inner_product()[unit], step.next_operand()[unit]);
-  });
+  for_own_units<false>(
+      p.outputs, [&](int unit) { step.advance_h(unit, step.carried_h()[unit], step.inner_product()[unit]); });
 }
 
 }  // namespace fused_rnn::cuda

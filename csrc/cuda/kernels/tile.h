@@ -3,74 +3,110 @@
 
 #include "cuda/kernels/instances.h"
 #include "cuda/kernels/tile_cell.h"
-#include "cuda/kernels/tile_product.h"
+#include "cuda/kernels/tile_exchange.h"
 
 namespace fused_rnn::cuda {
 
-// Work is TileForward or TileBackward. A launch of one step holds no weights in registers, so that the next
-// launch fits beside it and loads its weights meanwhile.
-template <class Work, bool Persistent>
-FUSED_KERNEL(kTileThreads, Persistent ? 1 : 2)
+// A thread's unit of the state that global memory holds between launches, and between a thread's rows.
+template <bool HasC, bool Persistent>
+struct CarriedColumn {
+  const Track& track;
+  const int unit, hidden;
+
+  FUSED_DEVICE Carried load(int row) const {
+    const auto read = [](const float* from) { return Persistent ? *from : load_past_l1(from); };
+    return {read(at(track.h, row)), HasC ? read(at(track.c, row)) : 0};
+  }
+  FUSED_DEVICE void store(int row, Carried state) const {
+    *at(track.h, row) = state.h;
+    if constexpr (HasC) *at(track.c, row) = state.c;
+  }
+  FUSED_DEVICE float* at(void* buffer, int row) const {
+    return static_cast<float*>(buffer) + (int64_t(row) * hidden + unit);
+  }
+};
+
+// Work is TileForward or TileBackward, and the tiling's schedule is one of `Served`. A launch of one step
+// holds no weights in registers, so that the next launch fits beside it and loads its weights meanwhile.
+template <class Work, Schedules Served>
+FUSED_KERNEL(kTileThreads, Served == only(Schedule::tiled) ? 2 : 1)
 void tile(FUSED_PARAMS(typename Work::Params) p) {
   using T = typename Work::Storage;
-  using Product = TileProduct<T, Work::kPass, Work::kGates, Persistent ? held_slabs(Work::kGates) : 0>;
-  const Tiling& tiling = p.tiling;
-  const int member = block_x() % tiling.members, team = block_x() / tiling.members;
-  const int direction = p.first_direction + block_y(), batch = int(p.timeline.sequence.batch);
+  constexpr bool kPersistent = Served != only(Schedule::tiled);
+  constexpr bool kRanges = Served & (only(Schedule::tiled) | only(Schedule::grid));  // several in a team
+  const Seat seat(p);
+  const auto& track = p.tracks[seat.direction];
+  const TileProduct<T, Work::kPass, Work::kGates, kPersistent ? held_slabs(Work::kGates) : 0> product(
+      p.tiling, track.packed_weights, seat.member, seat.tile_unit);
+  TileExchange<T, Work::kOperandPanels, Served> exchange(p, track, seat);
+  const Work work(p, seat);
+  const CarriedColumn<Work::kHasC, kPersistent> carried{track, seat.unit, p.hidden};
+  Walk<typename Work::Params, Work::kPlain, kPersistent> walk(p, seat);
+  const bool works = walk.first_row < walk.end_row;
 
-  // A thread keeps one unit, and the same rows at every step, so the carried state is its own.
-  const int tile_unit = thread_index() & (tiling.units() - 1),
-            unit = pinned(member * tiling.units() + tile_unit);
-  const int first_row = thread_index() >> tiling.unit_bits, row_step = kTileThreads >> tiling.unit_bits;
-
-  const Product product(tiling, p.tracks[direction].packed_weights, member, tile_unit);
-  TileExchange<T, Work::kOperandPanels, Persistent> exchange(p, p.tracks[direction], member);
-  Work work(p, direction, {unit, tile_unit});
+  typename Work::Loaded loaded{};
+  if (works) work.load(walk.site(), loaded);
   exchange.open();
+  if constexpr (!kPersistent) {
+    wait_for_previous_launch();
+    if (p.has_successor) let_next_launch_start();
+  }
+  Carried state = works ? carried.load(walk.first_row) : Carried{};
 
+  int i = 0;
   FUSED_NO_UNROLL
-  for (int i = 0; i < (Persistent ? p.steps : 1); ++i) {
-    work.enter_step(i);
+  do {
+    RowRange rows = seat.first_range;
     FUSED_NO_UNROLL
-    for (int first = team * tiling.rows; first < batch; first += tiling.teams * tiling.rows) {
-      const RowRange rows{first, smaller(tiling.rows, batch - first)};
-      const int own_rows = unit < p.hidden ? rows.count : 0;
-
-      typename Work::Loaded next{};
-      if (first_row < own_rows) next = work.load_token(first + first_row);
-      if constexpr (!Persistent) {
-        wait_for_previous_launch();
-        if (p.has_successor) let_next_launch_start();
-      }
-      exchange.request(i, rows);
-      if (first_row < own_rows) work.template load_state<Persistent>(first + first_row, next);
+    do {
       exchange.receive(i, rows);
-      product.multiply(exchange.operand(i), rows.count);
+      product.multiply(exchange.operand(i));
       sync_block();
 
-      const Outbox<T> outbox = exchange.outbox(i, rows);
+      int row = seat.tile_row;
       FUSED_NO_UNROLL
-      for (int row = first_row; row < own_rows; row += row_step) {
-        const typename Work::Loaded current = next;
-        if (row + row_step < own_rows) {
-          next = work.load_token(first + row + row_step);
-          work.template load_state<Persistent>(first + row + row_step, next);
+      do {
+        const bool live = works && row < rows.count;
+        typename Work::Outcome outcome;
+        if (live) {
+          outcome = work.run(walk, loaded, state, product.collect(row));
+          exchange.put(row, outcome.operand);
         }
-        work.finish(first + row, current, product.collect(row), outbox.at(row, tile_unit),
-                    outbox.panel_stride);
-      }
-      exchange.send(i, rows);
-    }
+        exchange.send(i, rows, row);
+        if (live) {
+          const Site site = walk.site();
+          walk.advance();
+          work.load(walk.site(), loaded);
+          work.store(site, outcome);
+          if (const Site ahead = walk.ahead(); ahead.exists) work.call_into_l2(ahead);
+          state = outcome.state;
+          if (walk.later_rows > 0) {
+            carried.store(site.row, state);
+            state = carried.load(walk.site().row);
+          }
+        }
+        row += seat.row_step;
+      } while (row - seat.tile_row < rows.count);
+      rows.first += p.tiling.rows;
+      rows.count = smaller(p.tiling.rows, seat.team_end - rows.first);
+    } while (kRanges && rows.count > 0);
+  } while (kPersistent && ++i < p.steps);
+
+  if (works && walk.later_rows <= 0) carried.store(walk.first_row, state);
+  if (work.ends_pass()) {
+    FUSED_NO_UNROLL
+    for (int row = walk.first_row; row < walk.end_row; row += walk.row_step)
+      work.finish(row, carried.load(row));
   }
-  exchange.close();
+  exchange.close(seat);
 }
 
-template <bool Persistent>
+template <Schedules Served, bool Plain>
 TileKernels tile_kernels(const Spec& spec) {
   return visit_kernel_types(spec, []<class Cell, class T>(Cell, T) {
     if constexpr (is_tileable(Cell::traits) && !std::is_same_v<T, double>) {
-      return TileKernels{kernel_of<ForwardParams>(tile<TileForward<Cell, T>, Persistent>),
-                         kernel_of<BackwardParams>(tile<TileBackward<Cell, T>, Persistent>)};
+      return TileKernels{kernel_of<ForwardParams>(tile<TileForward<Cell, T, Plain>, Served>),
+                         kernel_of<BackwardParams>(tile<TileBackward<Cell, T, Plain>, Served>)};
     } else {
       return TileKernels{};
     }

@@ -1,190 +1,193 @@
-// The lane-local half of the tile kernel, in three parts so that no load is waited for on its own:
-//   load_token   what no step of this pass writes
-//   load_state   what the previous step wrote
-//   finish       takes the product, runs the cell, and stores
+// The lane-local half of the tile kernel, in parts, so that only `run` lies between a product and the next:
+//   load     what no step of this pass writes, a row ahead of its use
+//   run      takes the product and runs the cell
+//   store    what the next step does not need
+//   finish   turns the state that the pass ends with into its result
 #pragma once
 
 #include "cuda/kernels/backward_step.h"
 #include "cuda/kernels/forward_step.h"
-#include "cuda/kernels/tile_exchange.h"
 #include "cuda/kernels/tile_product.h"
+#include "cuda/kernels/tile_walk.h"
 
 namespace fused_rnn::cuda {
 
-// A thread's hidden unit, in the layer and in the member's tile.
-struct OwnUnit {
-  int index, in_tile;
+// A unit's carried state, or its adjoint.
+struct Carried {
+  float h, c;
 };
 
-template <bool Persistent>
-FUSED_DEVICE float load_carried(const float* from) {
-  return Persistent ? *from : load_past_l1(from);
-}
-
-// Calls into L2 the token about three steps on. Eight neighbouring units share a sector of every field, so
-// each of them asks for another field.
-FUSED_DEVICE void prefetch_token(const TokenRows& rows, const Track& track, const Site& site,
-                                 int rows_per_step, bool earlier, int field_offset) {
-  const int token = site.token + (earlier ? -3 : 3) * rows_per_step;
-  if (unsigned(token) < unsigned(track.tokens)) prefetch(rows.at<char>(token) + field_offset);
-}
-
-template <class Cell, class T>
+template <class Cell, class T, bool Plain>
 class TileForward {
  public:
   using Params = ForwardParams;
   using Storage = T;
   static constexpr Pass kPass = Pass::forward;
   static constexpr int kGates = Cell::traits.gates, kOperandPanels = 1;
+  static constexpr bool kPlain = Plain, kHasC = Cell::traits.has_c;
 
   struct Loaded {
-    Fate fate;
     T a[kGates];
-    float h, c;
+  };
+  struct Outcome {
+    Unit<float> u;
+    Carried state;
+    T operand[kOperandPanels];
   };
 
-  // The biases are ready after a barrier.
-  FUSED_DEVICE TileForward(const Params& params, int direction, OwnUnit unit)
+  FUSED_DEVICE TileForward(const Params& params, const Seat& seat)
       : p(params),
-        direction_(direction),
-        unit_(unit.index),
-        biases_(shared_memory<Sums<kGates>>(p.tiling.biases_at + unit.in_tile * int(sizeof(Sums<kGates>)))) {
-    const int which = thread_index() >> p.tiling.unit_bits;
-    if (which > 1 || unit.index >= p.hidden) return;
-    const ForwardStep<T> step(p, direction, Site{});
-    Sums<kGates> bias{};
+        direction_(seat.direction),
+        unit_(seat.unit),
+        own_(p, p.tracks[direction_], unit_),
+        // Eight neighbouring units share a sector of every gate, so each of them asks for another gate.
+        prefetched_(p.tracks[direction_].a, unsigned(unit_) % kGates * p.hidden + unit_) {
+    pin(own_.a, own_.output, own_.record.h, own_.record.kept, own_.record.c, prefetched_);
+    const auto step = step_at({});
     FUSED_UNROLL
-    for (int g = 0; g < kGates; ++g)
-      bias.of[g] = step.weight(which ? kBiasHh : kBiasIh, g * p.hidden + unit.index);
-    biases_[which * p.tiling.units()] = bias;
+    for (int g = 0; g < kGates && unit_ < p.hidden; ++g) {
+      bias_a_[g] = step.weight(kBiasIh, g * p.hidden + unit_);
+      bias_e_[g] = step.weight(kBiasHh, g * p.hidden + unit_);
+      if constexpr (!Cell::traits.separate_e) bias_a_[g] += bias_e_[g];  // the cell sees only a + e
+    }
   }
 
-  FUSED_DEVICE void enter_step(int i) { moment_ = moment_of_step(p, direction_, p.step + i); }
-
-  FUSED_DEVICE Loaded load_token(int row) const {
-    Loaded loaded{.fate = fate_of(p.timeline, direction_ == 1, moment_, row)};
-    const auto step = step_at(row, loaded.fate);
-    step.load_input_products(loaded.a, unit_);
-    const int field = (unsigned(unit_) % kGates * p.hidden + unit_) * sizeof(T);
-    prefetch_token(step.track.a, step.track, step.site, moment_.rows, direction_ == 1, field);
-    return loaded;
+  FUSED_DEVICE void load(const Site& site, Loaded& loaded) const {
+    step_at(site).load_input_products(loaded.a, own_);
   }
 
-  template <bool Persistent>
-  FUSED_DEVICE void load_state(int row, Loaded& loaded) const {
-    const auto step = step_at(row, loaded.fate);
-    loaded.h = load_carried<Persistent>(step.carried_h() + unit_);
-    if constexpr (Cell::traits.has_c) loaded.c = load_carried<Persistent>(step.carried_c() + unit_);
-  }
+  FUSED_DEVICE void call_into_l2(const Site& site) const { prefetch(prefetched_.at(site)); }
 
-  FUSED_DEVICE void finish(int row, const Loaded& loaded, const Sums<kGates>& products, T* operand,
-                           int) const {
-    const auto step = step_at(row, loaded.fate);
-    const Sums<kGates> bias_a = biases_[0], bias_e = biases_[p.tiling.units()];
-    Unit<float> u{};
+  template <class Walk>
+  FUSED_DEVICE Outcome run(const Walk& walk, const Loaded& loaded, Carried state,
+                           const Sums<kGates>& products) const {
+    const auto step = step_at(walk.site());
+    Outcome outcome{};
+    Unit<float>& u = outcome.u;
     FUSED_UNROLL
     for (int g = 0; g < kGates; ++g) {
-      u.a[g] = widen(loaded.a[g]) + bias_a.of[g];
-      u.e[g] = step.entering(products.of[g]) + bias_e.of[g];
+      u.a[g] = widen(loaded.a[g]) + bias_a_[g];
+      u.e[g] = step.entering(products.of[g]);
+      if constexpr (Cell::traits.separate_e) u.e[g] += bias_e_[g];
     }
-    u.h = step.entering(loaded.h);
-    u.c = step.entering(loaded.c);
+    u.h = step.entering(state.h);
+    u.c = step.entering(state.c);
     Cell::first(u);
-    step.advance_h(unit_, loaded.h, u.next_h, *operand);
-    if constexpr (Cell::traits.has_c) step.advance_c(unit_, loaded.c, u.next_c);
-    if (step.has_record()) step.template save_first_stage<Cell>(u, unit_);
+    outcome.state.h = step.leaving(false, unit_, state.h, u.next_h);
+    if constexpr (kHasC) outcome.state.c = step.leaving(true, unit_, state.c, u.next_c);
+    outcome.operand[0] = step.operand_of(outcome.state.h, unit_);
+    return outcome;
+  }
+
+  FUSED_DEVICE void store(Site site, const Outcome& outcome) const {
+    site.exists |= Plain;
+    const auto step = step_at(site);
+    step.store_output(own_, outcome.state.h);
+    if (!step.has_record()) return;
+    step.save_h(own_, outcome.u.h);
+    step.template save_first_stage<Cell>(outcome.u, own_);
+  }
+
+  FUSED_DEVICE bool ends_pass() const { return p.step + p.steps == p.timeline.sequence.steps; }
+
+  FUSED_DEVICE void finish(int row, Carried state) const {
+    const auto step = step_at({{}, row, Fate::skipped});
+    step.store_final(false, unit_, state.h);
+    if constexpr (kHasC) step.store_final(true, unit_, state.c);
   }
 
  private:
-  FUSED_DEVICE ForwardStep<T> step_at(int row, Fate fate) const {
-    return {p, direction_, {moment_, row, fate}};
-  }
+  FUSED_DEVICE ForwardStep<T, Plain> step_at(const Site& site) const { return {p, direction_, site}; }
 
   const Params& p;
-  const int direction_;
-  const int unit_;
-  Sums<kGates>* const biases_;  // the unit's b_ih, and `units` further on its b_hh
-  Moment moment_;
+  const int direction_, unit_;
+  ForwardColumns<T> own_;
+  Column<T> prefetched_;
+  float bias_a_[kGates], bias_e_[kGates];
 };
 
-template <class Cell, class T>
+template <class Cell, class T, bool Plain>
 class TileBackward {
  public:
   using Params = BackwardParams;
   using Storage = T;
   static constexpr Pass kPass = Pass::backward;
   static constexpr int kGates = Cell::traits.gates, kOperandPanels = kGates;
+  static constexpr bool kPlain = Plain, kHasC = Cell::traits.has_c;
 
   struct Loaded {
-    Fate fate;
-    bool flows;
     Saved<Cell, T> saved;
     T d_output;
-    float d_h, d_c;
+  };
+  struct Outcome {
+    GateAdjoints<T, kGates, Cell::traits.separate_e> gates;
+    Carried state;
+    T operand[kOperandPanels];
   };
 
-  FUSED_DEVICE TileBackward(const Params& params, int direction, OwnUnit unit)
+  FUSED_DEVICE TileBackward(const Params& params, const Seat& seat)
       : p(params),
-        direction_(direction),
-        unit_(unit.index),
-        moment_(moment_of_step(p, direction, p.step + 1)) {}
-
-  FUSED_DEVICE void enter_step(int i) {
-    later_ = moment_;
-    moment_ = moment_of_step(p, direction_, p.step - i);
-  }
-
-  FUSED_DEVICE Loaded load_token(int row) const {
-    const Fate fate = fate_of(p.timeline, direction_ == 1, moment_, row);
-    const auto step = step_at(row, fate);
-    const Loaded loaded{.fate = fate,
-                        .flows = product_flows(p.timeline, direction_, later_, row),
-                        .saved = step.template load_saved<Cell>(unit_),
-                        .d_output = step.load_d_output(unit_)};
-    const int slot = unit_ & 7;
-    const int field = slot < Cell::traits.kept
-                          ? int(p.record.kept) + (slot * p.hidden + unit_) * int(sizeof(T))
-                      : Cell::traits.has_c ? int(p.record.c) + unit_ * int(sizeof(float))
-                                           : int(p.record.h) + unit_ * int(sizeof(T));
-    prefetch_token(step.track.records, step.track, step.site, moment_.rows, direction_ == 0, field);
-    return loaded;
-  }
-
-  template <bool Persistent>
-  FUSED_DEVICE void load_state(int row, Loaded& loaded) const {
-    const auto step = step_at(row, loaded.fate);
-    loaded.d_h = load_carried<Persistent>(step.carried_h() + unit_);
-    if constexpr (Cell::traits.has_c) loaded.d_c = load_carried<Persistent>(step.carried_c() + unit_);
-  }
-
-  FUSED_DEVICE void finish(int row, const Loaded& loaded, const Sums<1>& product, T* operand,
-                           int panel_stride) const {
-    const auto step = step_at(row, loaded.fate);
-    const Routed<float> d_h = step.route_h(unit_, loaded.d_h, loaded.d_output, loaded.flows, product.of[0]);
-    const Routed<float> d_c = Cell::traits.has_c ? step.route_c(unit_, loaded.d_c) : Routed<float>{};
-    if (moment_.rows == 0) {  // step -1
-      step.store_initial(step.track.d_h0, unit_, d_h.past_cell);
-      if constexpr (Cell::traits.has_c) step.store_initial(step.track.d_c0, unit_, d_c.past_cell);
-      return;
+        direction_(seat.direction),
+        unit_(seat.unit),
+        own_(p, p.tracks[direction_], unit_),
+        prefetched_(own_.record.h) {
+    // Eight neighbouring units share a sector of every field, so each of them asks for another field.
+    if (const int slot = unit_ & 7; slot < Cell::traits.kept) {
+      prefetched_ = {p.tracks[direction_].records, slot * p.hidden + unit_, p.record.kept};
+    } else if (kHasC) {
+      prefetched_.rows = own_.record.c.rows;
     }
+    pin(own_.d_a, own_.d_e, own_.record.h, own_.record.kept, own_.record.c, prefetched_);
+    own_.d_output = pinned_global(own_.d_output);
+  }
+
+  FUSED_DEVICE void load(const Site& site, Loaded& loaded) const {
+    const auto step = step_at(site);
+    if (site.exists) loaded.saved = step.template load_saved<Cell>(own_);
+    loaded.d_output = step.load_d_output(own_);
+  }
+
+  FUSED_DEVICE void call_into_l2(const Site& site) const { prefetch(prefetched_.at(site)); }
+
+  template <class Walk>
+  FUSED_DEVICE Outcome run(const Walk& walk, const Loaded& loaded, Carried state,
+                           const Sums<1>& product) const {
+    const auto step = step_at(walk.site());
+    const Routed<float> d_h = step.route_h(unit_, state.h, loaded.d_output, walk.ran_before(), product.of[0]);
+    const Routed<float> d_c = kHasC ? step.route_c(unit_, state.c) : Routed<float>{};
+    Outcome outcome{};
     Unit<float> u{}, d{};
     loaded.saved.fill(u);
     d.next_h = d_h.to_cell;
     d.next_c = d_c.to_cell;
     Cell::first_backward(u, d);
-    step.template store_gates<kGates, Cell::traits.separate_e>(unit_, d.a, d.e, operand, panel_stride);
-    step.carried_h()[unit_] = step.leaving(d_h.past_cell, d.h);
-    if constexpr (Cell::traits.has_c) step.carried_c()[unit_] = step.leaving(d_c.past_cell, d.c);
+    outcome.gates = step.template narrow_gates<kGates, Cell::traits.separate_e>(d.a, d.e);
+    step.store_operand(outcome.gates, outcome.operand, 1);
+    outcome.state = {step.leaving(d_h.past_cell, d.h), step.leaving(d_c.past_cell, d.c)};
+    // A plain site counts as active even at step -1, where there is no cell to go through.
+    if (Plain && !step.site.exists) outcome.state = {d_h.to_cell, d_c.to_cell};
+    return outcome;
+  }
+
+  FUSED_DEVICE void store(const Site& site, const Outcome& outcome) const {
+    step_at(site).store_gates(outcome.gates, own_);
+  }
+
+  FUSED_DEVICE bool ends_pass() const { return p.step - p.steps < -1; }
+
+  FUSED_DEVICE void finish(int row, Carried state) const {
+    const auto step = step_at({{}, row, Fate::skipped});
+    step.store_initial(step.track.d_h0, unit_, state.h);
+    if constexpr (kHasC) step.store_initial(step.track.d_c0, unit_, state.c);
   }
 
  private:
-  FUSED_DEVICE BackwardStep<T> step_at(int row, Fate fate) const {
-    return {p, direction_, {moment_, row, fate}};
-  }
+  FUSED_DEVICE BackwardStep<T, Plain> step_at(const Site& site) const { return {p, direction_, site}; }
 
   const Params& p;
   const int direction_, unit_;
-  Moment moment_, later_;
+  BackwardColumns<T> own_;
+  Column<T> prefetched_;
 };
 
 }  // namespace fused_rnn::cuda

@@ -6,160 +6,194 @@
 //             enough: nobody can send step i + 2 before every member has multiplied step i and sent i + 1
 //   grid      members write to a mailbox that is used once per launch, and readers poll until no word is
 //             kEmpty. The data is its own signal, so nothing has to be ordered and no fence is needed
+//
+// The units of a piece belong to neighbouring lanes, so each warp sends its own part of the outbox, and
+// waits for no other. Two barriers, the end of `receive` and the one after the product, stand between any
+// other read of shared memory and the next write there.
 #pragma once
 
-#include "cuda/kernels/numbers.h"
+#include "cuda/device.h"
 #include "cuda/kernels/patience.h"
-#include "cuda/params.h"
+#include "cuda/kernels/tile_walk.h"
 #include "cuda/primitives/memory.h"
 
 namespace fused_rnn::cuda {
 
-constexpr uint32_t kEmptyStandIn = 0x7fffffff;  // another NaN, for data that looks like kEmpty
-
-struct RowRange {
-  int first, count;
-};
-
-// Where the cell puts the next operand, indexed within the member's rows and units.
-template <class T>
-struct Outbox {
-  T* data;
-  int row_stride, panel_stride;
-  FUSED_DEVICE T* at(int row, int unit) const { return data + (row * row_stride + unit); }
-};
-
-// `i` counts the steps of this launch. Every thread of the block makes each call.
-template <class T, int Panels, bool Persistent>
+// `i` counts the steps of this launch, and `row` is within a range. Every thread of the block makes each
+// call but `put`.
+template <class T, int Panels, Schedules Served>
 class TileExchange {
- public:
-  FUSED_DEVICE TileExchange(const StepParams& params, const Track& track, int member)
-      : p(params), tiling(params.tiling), track_(track), member_(member) {}
+  static constexpr bool kPersistent = Served != only(Schedule::tiled);
+  static constexpr int kPieceLanes = kPieceBytes / sizeof(T);
+  static_assert(Panels <= kPieceLanes && kPieceLanes <= kGroupUnits);
 
-  FUSED_DEVICE void open() const {
-    if constexpr (Persistent) {
-      // Padding is never sent, and must not be a NaN when it meets the weights' zeros.
-      const int pieces = (tiling.biases_at - tiling.operand_at) / kPieceBytes;
-      for (int at = thread_index(); at < pieces; at += kTileThreads) operand_[at] = Piece{};
-      if (is(Schedule::cluster)) {
-        if (thread_index() < 2) init_barrier(barrier(thread_index()));
-        sync_cluster();
-      }
-      sync_block();
-    }
+ public:
+  FUSED_DEVICE TileExchange(const StepParams& params, const Track& track, const Seat& seat)
+      : p(params),
+        tiling(params.tiling),
+        track_(track),
+        own_unit_(shared_memory(tiling.outbox_at + byte_of(seat.tile_unit))),
+        own_piece_(shared_memory<Piece>(tiling.outbox_at + byte_of(seat.tile_unit & -kPieceLanes))),
+        piece_byte_(pinned(byte_of(seat.unit & -kPieceLanes))),
+        turn_(
+            pinned(seat.unit / kPieceLanes < tiling.live_pieces ? seat.unit % kPieceLanes : kMaxClusterSize)),
+        expected_bytes_(
+            pinned(thread_index() ? 0 : seat.first_range.count * Panels * tiling.live_pieces * kPieceBytes)) {
   }
 
-  // A block's shared memory must outlive whatever it has in flight.
-  FUSED_DEVICE void close() const {
+  FUSED_DEVICE void open() const {
+    // No cell writes the padding, which must not be a NaN when it meets the weights' zeros.
+    const int first = (kPersistent ? tiling.operand_at : tiling.outbox_at) + thread_index() * kPieceBytes;
+    FUSED_NO_UNROLL
+    for (int at = first; at < tiling.barriers_at; at += kTileThreads * kPieceBytes) {
+      *shifted(operand_, at - tiling.operand_at) = Piece{};
+    }
+    if (is(Schedule::cluster)) {
+      if (thread_index() < 2) init_barrier(barrier(thread_index()));
+      sync_cluster();
+    }
+    if constexpr (kPersistent) sync_block();
+  }
+
+  FUSED_DEVICE void close(const Seat& seat) const {
+    if (!is(Schedule::block) && !is(Schedule::cluster)) return;
+    sync_warp();
+    FUSED_NO_UNROLL
+    for (int row = seat.tile_row; row < seat.first_range.count; row += seat.row_step) {
+      post(row, track_.next_operand, seat.first_range.first);
+    }
+    // A block's shared memory must outlive whatever it has in flight.
     if (is(Schedule::cluster)) sync_cluster();
   }
 
   FUSED_DEVICE Piece* operand(int i) const {
-    return is(Schedule::cluster) && i & 1 ? operand_ + tiling.rows * row_pieces() : operand_;
-  }
-
-  FUSED_DEVICE void request(int i, RowRange rows) const {
-    if (i == 0) {
-      const Piece* from = static_cast<const Piece*>(track_.operand) + int64_t(rows.first) * row_pieces();
-      FUSED_NO_UNROLL
-      for (int at = thread_index(); at < rows.count * row_pieces(); at += kTileThreads) {
-        start_copy(operand_ + at, from + at);
-      }
-    } else if (is(Schedule::cluster) && thread_index() == 0 && !patience_.ran_out()) {
-      // A second arrival in a phase that never ended would be a hardware error.
-      expect_bytes(barrier(i), rows.count * Panels * tiling.live_pieces * kPieceBytes);
-    }
+    return is(Schedule::cluster) ? shifted(operand_, (i & 1) * buffer_bytes_) : operand_;
   }
 
   FUSED_DEVICE void receive(int i, RowRange rows) {
     if (i == 0) {
+      const Piece* from = global_row(track_.operand, rows.first);
+      FUSED_NO_UNROLL
+      for (int at = thread_index(); at < pieces_of(rows); at += kTileThreads)
+        start_copy(operand_ + at, from + at);
       finish_copies();
     } else if (is(Schedule::cluster)) {
-      for (int ticks = 0; !phase_ended(barrier(i), (i - 1) >> 1 & 1) && patience_.lasts(ticks);) continue;
+      wait_for_members(i);
     } else if (is(Schedule::grid)) {
       poll_mailbox(i, rows);
     }
     sync_block();
   }
 
-  FUSED_DEVICE Outbox<T> outbox(int i, RowRange rows) const {
-    if (is_last(i)) {
-      T* first = static_cast<T*>(track_.next_operand) + int64_t(rows.first) * p.operand_stride;
-      return {first + member_ * tiling.units(), p.operand_stride, p.panel_stride};
-    }
-    if (is(Schedule::block)) return {reinterpret_cast<T*>(operand_), p.operand_stride, p.panel_stride};
-    return {beside_operand<T>(tiling.outbox_at), Panels * tiling.units(), tiling.units()};
+  FUSED_DEVICE void put(int row, const T (&values)[Panels]) const {
+    T* to = reinterpret_cast<T*>(own_unit_ + row * tiling.outbox_row_bytes);
+    FUSED_UNROLL
+    for (int panel = 0; panel < Panels; ++panel) *shifted(to, panel * kSlabBytes) = values[panel];
   }
 
-  FUSED_DEVICE void send(int i, RowRange rows) const {
-    if (is_last(i) || is(Schedule::block)) return;
-    sync_block();
-    const int piece_bits = tiling.unit_bits - (sizeof(T) == 2 ? 3 : 2);
-    const int piece = (member_ << piece_bits) + (thread_index() & ((1 << piece_bits) - 1));
-    if (piece >= tiling.live_pieces) return;
+  // The lanes of a piece share out the members, or its panels.
+  FUSED_DEVICE void send(int i, RowRange rows, int row) const {
+    if (is(Schedule::block) || (is(Schedule::cluster) && is_last(i))) return;
+    sync_warp();
+    if (row >= rows.count) return;
+    if (is_last(i)) return post(row, track_.next_operand, rows.first);
+    if (is(Schedule::grid)) return post(row, track_.mailboxes, i * batch() + rows.first);
+    Piece* to = shifted(operand(i + 1), row * tiling.operand_row_bytes + piece_byte_);
+    Piece pieces[Panels];
+    FUSED_UNROLL
+    for (int panel = 0; panel < Panels; ++panel) pieces[panel] = own_piece(row, panel);
     FUSED_NO_UNROLL
-    for (int at = thread_index(); at < rows.count * Panels << piece_bits; at += kTileThreads) {
-      const unsigned line = at >> piece_bits;  // one panel of one row
-      const int to = line / Panels * row_pieces() + line % Panels * tiling.slabs() * kSlabPieces + piece;
-      Piece data = beside_operand<Piece>(tiling.outbox_at)[at];
-      if (is(Schedule::cluster)) {
-        for (int rank = 0; rank < tiling.members; ++rank)
-          send_to_block(rank, operand(i + 1) + to, data, barrier(i + 1));
-      } else {
-        for (uint32_t& word : data.word) word = word == kEmpty ? kEmptyStandIn : word;
-        store_across_grid(mailbox(i + 1, rows) + to, data);
+    for (int rank = turn_; rank < tiling.members; rank += kPieceLanes) {
+      FUSED_UNROLL
+      for (int panel = 0; panel < Panels; ++panel) {
+        send_to_block(rank, to + panel * kSlabPieces, pieces[panel], barrier(i + 1));
       }
     }
   }
 
  private:
-  FUSED_DEVICE bool is(Schedule schedule) const { return Persistent && tiling.schedule == schedule; }
-  FUSED_DEVICE bool is_last(int i) const { return !Persistent || i == p.steps - 1; }
-  FUSED_DEVICE int row_pieces() const { return unsigned(tiling.operand_row_bytes) / kPieceBytes; }
-
-  template <class Type>
-  FUSED_DEVICE Type* beside_operand(int at) const {
-    return reinterpret_cast<Type*>(reinterpret_cast<char*>(operand_) + (at - tiling.operand_at));
+  FUSED_DEVICE bool is(Schedule schedule) const {
+    return Served & only(schedule) && (Served == only(schedule) || tiling.schedule == schedule);
   }
-  FUSED_DEVICE Barrier* barrier(int i) const { return beside_operand<Barrier>(tiling.barriers_at) + (i & 1); }
+  FUSED_DEVICE bool is_last(int i) const { return !kPersistent || i + 1 == p.steps; }
+  FUSED_DEVICE int batch() const { return int(p.timeline.sequence.batch); }
+  FUSED_DEVICE Barrier* barrier(int i) const { return barriers_ + (i & 1); }
+  FUSED_DEVICE int pieces_of(RowRange rows) const {
+    return unsigned(rows.count * tiling.operand_row_bytes) / kPieceBytes;
+  }
+  static FUSED_DEVICE int byte_of(int unit) { return operand_byte(unit * sizeof(T), Panels); }
 
-  FUSED_DEVICE Piece* mailbox(int i, RowRange rows) const {
-    return track_.mailboxes + ((i - 1) * int(p.timeline.sequence.batch) + rows.first) * row_pieces();
+  template <class Type, class Int>
+  static FUSED_DEVICE Type* shifted(Type* from, Int bytes) {
+    return reinterpret_cast<Type*>(reinterpret_cast<char*>(from) + bytes);
+  }
+  FUSED_DEVICE Piece* global_row(const void* operand, int row) const {
+    return TokenRows{static_cast<char*>(const_cast<void*>(operand)), pinned(tiling.operand_row_bytes)}
+        .at<Piece>(row);
+  }
+  FUSED_DEVICE Piece own_piece(int row, int panel) const {
+    return *shifted(own_piece_, row * tiling.outbox_row_bytes + panel * kSlabBytes);
   }
 
-  // kEmpty is the largest word.
-  static FUSED_DEVICE bool is_whole(const Piece& piece) {
-    return larger(larger(piece.word[0], piece.word[1]), larger(piece.word[2], piece.word[3])) != kEmpty;
+  FUSED_DEVICE void post(int row, void* operand, int first_row) const {
+    if (turn_ >= Panels) return;
+    const int panel = Panels == 1 ? 0 : turn_;
+    Piece piece = own_piece(row, panel);
+    for (uint32_t& word : piece.word) word = smaller(word, kEmpty - 1);  // another NaN
+    store_across_grid(
+        shifted(global_row(operand, first_row + row), unsigned(panel * kSlabBytes + piece_byte_)), piece);
+  }
+
+  FUSED_DEVICE void wait_for_members(int i) {
+    if (expected_bytes_) expect_bytes(barrier(i), expected_bytes_);
+    const auto have_sent = [&] { return phase_ended(barrier(i), (i - 1) >> 1 & 1); };
+    if (have_sent()) return;
+    for (int ticks = 0; !have_sent() && patience_.lasts(ticks);) continue;
+    // A second arrival in a phase that never ended would be a hardware error.
+    if (patience_.ran_out()) expected_bytes_ = 0;
   }
 
   FUSED_DEVICE void poll_mailbox(int i, RowRange rows) {
-    constexpr int kInFlight = 8;
-    const int count = rows.count * row_pieces();
+    const Piece* from =
+        global_row(track_.mailboxes, (i - 1) * batch() + rows.first) + unsigned(thread_index());
+    Piece* to = polled_;
     FUSED_NO_UNROLL
-    for (int first = thread_index(); first < count; first += kInFlight * kTileThreads) {
-      const Piece* from = mailbox(i, rows) + first;
-      Piece pieces[kInFlight];
-      for (int ticks = 0;;) {
-        FUSED_UNROLL
-        for (int n = 0; n < kInFlight; ++n) {
-          pieces[n] = first + n * kTileThreads < count ? load_across_grid(from + n * kTileThreads) : Piece{};
-        }
-        bool whole = true;
-        for (const Piece& piece : pieces) whole &= is_whole(piece);
-        if (whole || !patience_.lasts(ticks)) break;
-      }
-      FUSED_UNROLL
-      for (int n = 0; n < kInFlight; ++n) {
-        if (first + n * kTileThreads < count) operand_[first + n * kTileThreads] = pieces[n];
-      }
+    for (int count = pieces_of(rows) - thread_index(); count > 0;
+         count -= kPollPieces, from += kPollPieces, to += kPollPieces) {
+      const auto is_whole = [&] {
+        uint32_t largest = pinned(0);
+        copy_pieces<0>(from, to, count, largest);
+        return largest != kEmpty;
+      };
+      if (is_whole()) continue;
+      for (int ticks = 0; !is_whole() && patience_.lasts(ticks);) continue;
     }
+  }
+
+  // Copies the thread's pieces from N on, and finds their largest word. It uses no load before the last is
+  // under way.
+  template <int N>
+  static FUSED_DEVICE void copy_pieces(const Piece* from, Piece* to, int count, uint32_t& largest) {
+    const Piece piece = load_across_grid(from + N);
+    if constexpr (N + kTileThreads < kPollPieces) {
+      if (N + kTileThreads < count) copy_pieces<N + kTileThreads>(from, to, count, largest);
+    }
+    to[N] = piece;
+    for (const uint32_t word : piece.word) largest = larger(largest, word);
   }
 
   const StepParams& p;
   const Tiling& tiling;
   const Track& track_;
-  const int member_;
+  char* const own_unit_;  // in the outbox's first row
+  Piece* const own_piece_;
+  const int piece_byte_;  // in a row of the operand
+  const int turn_;        // among the lanes of that piece; past every member and panel if it is padding
+  int expected_bytes_;    // in the thread that arrives at the mbarriers
   Piece* const operand_ = shared_memory<Piece>(tiling.operand_at);
+  const int buffer_bytes_ = pinned(tiling.rows * tiling.operand_row_bytes);
+  Piece* const polled_ = shared_memory<Piece>(tiling.operand_at + thread_index() * kPieceBytes);
+  Barrier* const barriers_ = shared_memory<Barrier>(tiling.barriers_at);
   Patience patience_{p.stalled};
 };
 

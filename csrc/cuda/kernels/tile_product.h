@@ -18,6 +18,7 @@ template <class T, Pass Way, int Panels, int Held>
 class TileProduct {
   static constexpr bool kForward = Way == Pass::forward;
   static constexpr int kSums = kForward ? Panels : 1, kSlabWeights = weight_pieces(Panels);
+  static constexpr int kOperandPanels = kForward ? 1 : Panels;
   using Slab = Piece[Panels][2];
   using Result = Sums<kSums>;
 
@@ -27,12 +28,22 @@ class TileProduct {
       : tiling_(tiling) {
     const int split = warp() * kGroupUnits >> tiling.unit_bits;
     const int summed_unit = (warp() * kGroupUnits & (tiling.units() - 1)) + quad();
+    const auto partials_of = [&](unsigned of_unit) {
+      return tiling.partials_at + of_unit / kGroupUnits * tiling.splits * kSplitBytes +
+             of_unit % kGroupUnits * int(sizeof(Result));
+    };
     const int shared_slabs = larger(tiling.depth - Held, 0);
     slabs_ = shared_memory<Piece>((warp() * shared_slabs * kSlabWeights + lane()) * kPieceBytes);
-    stored_ = shared_memory(tiling.partials_at + split * split_bytes() + summed_unit * int(sizeof(Result)));
-    collected_ = shared_memory(tiling.partials_at + unit * int(sizeof(Result)));
-    first_piece_ = pinned(warp() < tiling.warps() ? split * tiling.depth * kSlabPieces + quad_lane() : -1);
-    if (!multiplies()) return;
+    // With tensor cores, a lane has the sums of two rows in every eight.
+    const int summed_row = uses_tensor_cores() ? 2 * quad_lane() : 0;
+    rows_left_ = pinned(tiling.rows - summed_row);
+    stored_ =
+        shared_memory(partials_of(summed_unit) + split * kSplitBytes + summed_row * tiling.partial_row_bytes);
+    collected_ = shared_memory(partials_of(unit));
+    const int first_piece = split * tiling.depth * kOperandPanels * kSlabPieces + quad_lane();
+    first_byte_ = pinned(first_piece * kPieceBytes + own_row() * tiling.operand_row_bytes);
+    tiles_ = pinned(warp() < tiling.warps() ? unsigned(tiling.rows + 7) / 8 : 0);
+    if (tiles_ == 0) return;
 
     const Piece* own = packed + (member * tiling.warps() + warp()) * tiling.depth * kSlabWeights + lane();
     FUSED_UNROLL
@@ -44,20 +55,20 @@ class TileProduct {
     }
   }
 
-  FUSED_DEVICE void multiply(const Piece* operand, int rows) const {
-    if (!multiplies()) return;
-    operand += first_piece_;
+  // Over all the rows that a range may have. Those that it lacks hold older data, and no cell collects them.
+  FUSED_DEVICE void multiply(const Piece* operand) const {
+    const char* own = reinterpret_cast<const char*>(operand) + first_byte_;
     if constexpr (std::is_same_v<T, float>) {
-      if (!tiling_.tensor_cores) {
+      if (!uses_tensor_cores()) {
         FUSED_NO_UNROLL
-        for (int first = 0; first < rows; first += kScalarRows) sweep_scalar(operand, first, rows);
+        for (int first = 0; tiles_ && first < tiling_.rows; first += kScalarRows) sweep_scalar(own, first);
         return;
       }
     }
-    int first = 0;
+    if (tiles_ & 1) sweep_tensor_cores<1>(own, 0);
+    if (tiles_ < 2) return;
     FUSED_NO_UNROLL
-    for (; rows - first > 8; first += 16) sweep_tensor_cores<2>(operand, first, rows);
-    if (first < rows) sweep_tensor_cores<1>(operand, first, rows);
+    for (int tile = tiles_ & 1; tile < tiles_; tile += 2) sweep_tensor_cores<2>(own, 8 * tile);
   }
 
   // After a barrier.
@@ -67,7 +78,7 @@ class TileProduct {
     FUSED_UNROLL
     for (int split = 1; split < kTileWarps; ++split) {
       if ((split & (split - 1)) == 0 && split >= tiling_.splits) break;  // `splits` is a power of two
-      const Result part = *reinterpret_cast<const Result*>(from + split * split_bytes());
+      const Result part = *reinterpret_cast<const Result*>(from + split * kSplitBytes);
       FUSED_UNROLL
       for (int i = 0; i < kSums; ++i) total.of[i] += part.of[i];
     }
@@ -75,14 +86,14 @@ class TileProduct {
   }
 
  private:
-  static constexpr int kScalarRows = 2;
+  static constexpr int kScalarRows = 2, kSplitBytes = kGroupUnits * sizeof(Result);
 
   static FUSED_DEVICE int warp() { return unsigned(thread_index()) / kWarpSize; }
   static FUSED_DEVICE int lane() { return thread_index() & (kWarpSize - 1); }
   static FUSED_DEVICE int quad() { return lane() >> 2; }
   static FUSED_DEVICE int quad_lane() { return thread_index() & 3; }
-  FUSED_DEVICE bool multiplies() const { return first_piece_ >= 0; }
-  FUSED_DEVICE int split_bytes() const { return tiling_.rows * tiling_.partial_row_bytes; }
+  FUSED_DEVICE bool uses_tensor_cores() const { return sizeof(T) == 2 || tiling_.tensor_cores; }
+  FUSED_DEVICE int own_row() const { return uses_tensor_cores() ? smaller(quad(), tiling_.rows - 1) : 0; }
 
   static FUSED_DEVICE void read_slab(Slab& slab, const Piece* from) {
     FUSED_UNROLL
@@ -93,7 +104,7 @@ class TileProduct {
   FUSED_DEVICE void for_each_slab(Body&& body) const {
     FUSED_UNROLL
     for (int k = 0; k < Held; ++k) {
-      if (k >= tiling_.depth) return;
+      if (k > 0 && k >= tiling_.depth) return;
       body(k, held_[k]);
     }
     const Piece* from = slabs_;
@@ -105,14 +116,14 @@ class TileProduct {
     }
   }
 
-  // A row past the end repeats the last one, and its sums are dropped.
-  FUSED_DEVICE const Piece* row_of(const Piece* operand, int row, int rows) const {
-    const int offset = smaller(row, rows - 1) * tiling_.operand_row_bytes;
-    return reinterpret_cast<const Piece*>(reinterpret_cast<const char*>(operand) + offset);
+  // The row `further` past the lane's own. One past the end repeats the last, and its sums are dropped.
+  FUSED_DEVICE const Piece* row_of(const char* own, int further) const {
+    return reinterpret_cast<const Piece*>(own + smaller(further, tiling_.rows - 1 - own_row()) *
+                                                    tiling_.operand_row_bytes);
   }
 
-  FUSED_DEVICE Piece piece_of(const Piece* row, int panel, int k) const {
-    return row[((kForward ? 0 : panel) * tiling_.slabs() + k) * kSlabPieces];
+  static FUSED_DEVICE Piece piece_of(const Piece* row, int panel, int k) {
+    return row[(k * kOperandPanels + (kForward ? 0 : panel)) * kSlabPieces];
   }
 
   // value(i) is sum i of `Count` for the quad's first unit, or with `upper` for its second, 8 further on.
@@ -127,20 +138,21 @@ class TileProduct {
 
   // A tile is eight rows.
   template <int Tiles>
-  FUSED_DEVICE void sweep_tensor_cores(const Piece* operand, int first, int rows) const {
+  FUSED_DEVICE void sweep_tensor_cores(const char* own, int first) const {
     // Backward, separate sums only serve to keep enough products in flight.
     constexpr int kChains = kForward || Tiles * Panels <= 4 ? Panels : 2;
     float sums[Tiles][kChains][4] = {};
     const Piece* own_rows[Tiles];
     FUSED_UNROLL
     for (int tile = 0; tile < Tiles; ++tile)
-      own_rows[tile] = row_of(operand, first + 8 * tile + quad(), rows);
+      own_rows[tile] = Tiles == 1 ? reinterpret_cast<const Piece*>(own) : row_of(own, first + 8 * tile);
     for_each_slab([&](int k, const Slab& slab) {
+      Piece pieces[Tiles];
       FUSED_UNROLL
-      for (int tile = 0; tile < Tiles; ++tile) {
-        Piece b;
+      for (int panel = 0; panel < Panels; ++panel) {
         FUSED_UNROLL
-        for (int panel = 0; panel < Panels; ++panel) {
+        for (int tile = 0; tile < Tiles; ++tile) {
+          Piece& b = pieces[tile];
           if (panel == 0 || !kForward) b = piece_of(own_rows[tile], panel, k);
           mma<kDTypeOf<T>>(sums[tile][panel % kChains], slab[panel][0], b.word[0], b.word[1]);
           mma<kDTypeOf<T>>(sums[tile][panel % kChains], slab[panel][1], b.word[2], b.word[3]);
@@ -149,22 +161,22 @@ class TileProduct {
     });
     FUSED_UNROLL
     for (int i = 0; i < 2 * Tiles; ++i) {
-      const int tile = i / 2, column = i % 2, row = first + 8 * tile + 2 * quad_lane() + column;
-      if (row >= rows) continue;
+      const int tile = i / 2, column = i % 2, row = first + 8 * tile + column;
+      if (row >= rows_left_) continue;
       store<kChains>(row, 0, [&](int chain) { return sums[tile][chain][column]; });
       store<kChains>(row, 1, [&](int chain) { return sums[tile][chain][2 + column]; });
     }
   }
 
   // True float32. Each lane of a quad sums over its own piece of every slab.
-  FUSED_DEVICE void sweep_scalar(const Piece* operand, int first, int rows) const {
+  FUSED_DEVICE void sweep_scalar(const char* own, int first) const {
     float sums[kScalarRows][Panels][2] = {};
     for_each_slab([&](int k, const Slab& slab) {
       FUSED_UNROLL
       for (int r = 0; r < kScalarRows; ++r) {
         FUSED_UNROLL
         for (int panel = 0; panel < Panels; ++panel) {
-          const Piece b = piece_of(row_of(operand, first + r, rows), panel, k);
+          const Piece b = piece_of(row_of(own, first + r), panel, k);
           FUSED_UNROLL
           for (int i = 0; i < 8; ++i) {
             sums[r][panel][i % 2] +=
@@ -181,7 +193,7 @@ class TileProduct {
         sum += shuffle_xor(sum, 1);
         sum += shuffle_xor(sum, 2);
       }
-      if (i % 4 == quad_lane() && first + i / 2 < rows) {
+      if (i % 4 == quad_lane() && first + i / 2 < rows_left_) {
         store<Panels>(first + i / 2, i % 2, [&](int panel) { return sums[i / 2][panel][i % 2]; });
       }
     }
@@ -191,7 +203,9 @@ class TileProduct {
   Piece* slabs_;           // this lane's part of the weights in shared memory
   char* stored_;           // the partials of this warp's split and this quad's unit
   const char* collected_;  // those of the first split and this thread's unit
-  int first_piece_;        // of an operand's row; negative in a warp that has no share
+  int first_byte_;         // that the lane reads of an operand
+  int rows_left_;          // from the row of `stored_` on
+  int tiles_;              // of eight rows; none in a warp that has no share
   Slab held_[Held ? Held : 1];
 };
 

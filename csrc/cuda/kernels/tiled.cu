@@ -2,6 +2,6 @@
 
 namespace fused_rnn::cuda {
 
-TileKernels tiled_kernels(const Spec& spec) { return tile_kernels<false>(spec); }
+TileKernels tiled_kernels(const Spec& spec) { return tile_kernels<only(Schedule::tiled), false>(spec); }
 
 }  // namespace fused_rnn::cuda

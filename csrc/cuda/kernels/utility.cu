@@ -136,8 +136,8 @@ void pack(FUSED_PARAMS(PackParams) p) {
 FUSED_KERNEL(kUtilityThreads, 1) void empty_mailboxes(FUSED_PARAMS(MailboxParams) p) {
   if (index_in_grid() >= p.pieces) return;
   const int piece = int(index_in_grid()) % (p.tiling.operand_row_bytes / kPieceBytes);
-  const int panel_pieces = p.tiling.slabs() * kSlabPieces;
-  const bool live = piece / panel_pieces < p.panels && piece % panel_pieces < p.tiling.live_pieces;
+  const bool live =
+      piece / (p.panels * kSlabPieces) * kSlabPieces + piece % kSlabPieces < p.tiling.live_pieces;
   p.mailboxes[index_in_grid()] = live ? Piece{{kEmpty, kEmpty, kEmpty, kEmpty}} : Piece{};
 }
 

@@ -40,10 +40,11 @@ FUSED_DEVICE float round_to_tf32(float value) {
   return __uint_as_float(bits);
 }
 
-// Within 2 ulp, and 0 for an infinite x.
+// Within 1 ulp. A denormal result, and that of an infinite x, is 0.
 FUSED_INLINE float reciprocal(float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1.0f, x);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 #else
   return 1.0f / x;
 #endif

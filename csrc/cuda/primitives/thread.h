@@ -32,6 +32,13 @@ FUSED_DEVICE int pinned(int value) {
   return value;
 }
 
+template <class T>
+FUSED_DEVICE T* pinned_global(T* pointer) {
+  size_t address = __cvta_generic_to_global(pointer);
+  asm volatile("" : "+l"(address));
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
 // A pinned address in the block's shared memory.
 template <class T = char>
 FUSED_DEVICE T* shared_memory(int offset = 0) {
@@ -50,7 +57,9 @@ FUSED_DEVICE int clock_ticks() {
 
 FUSED_DEVICE void sync_block() { __syncthreads(); }
 
-// Every lane of the warp must call it.
+// Every lane of the warp must call these two.
+FUSED_DEVICE void sync_warp() { __syncwarp(); }
+
 template <class Real>
 FUSED_DEVICE Real shuffle_xor(Real value, int lane_mask) {
   return __shfl_xor_sync(0xffffffff, value, lane_mask);

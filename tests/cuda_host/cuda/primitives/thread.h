@@ -19,6 +19,10 @@ inline int block_x() { return host::position->block_x; }
 inline int block_y() { return host::position->block_y; }
 inline int block_z() { return host::position->block_z; }
 inline int pinned(int value) { return value; }
+template <class T>
+T* pinned_global(T* pointer) {
+  return pointer;
+}
 
 template <class T = char>
 T* shared_memory(int offset = 0) {
@@ -27,6 +31,10 @@ T* shared_memory(int offset = 0) {
 
 constexpr int kTicksPerSecond = 4;
 using host::clock_ticks, host::sync_block;
+
+inline void sync_warp() {
+  host::with_warp(nullptr, [](void* const*) {});
+}
 
 template <class Real>
 Real shuffle_xor(Real value, int lane_mask) {
