@@ -18,7 +18,10 @@ constexpr double kImpossible = std::numeric_limits<double>::infinity();
 constexpr double kCyclesPerMicrosecond = 1700;
 constexpr double kL2BytesPerMicrosecond = 35e3;  // into one SM, while all of them read
 constexpr double kLaunchGap = 1.5, kBlockStart = 0.002, kHostLaunch = 3, kHostCublasCall = 7;
-constexpr double kCellRound = 0.45;  // every thread of a block does one unit
+constexpr double kL2Trip = 0.2, kClusterHop = 0.25, kGridHop = 0.65;
+// Outside its product a step is bound by latency, so it costs as many instructions as tools/compile_cuda.py
+// counts. Two warps share a scheduler, and each waits for its own results.
+constexpr double kInstruction = 3 / kCyclesPerMicrosecond;
 
 constexpr int kMaxTileRows = 64;
 constexpr int64_t kMaxTileHidden = 8192,
@@ -151,11 +154,35 @@ class Planner {
     const double cycles =
         kTileWarps * traits_.gates * (tiling.depth * multiply + shared_slabs(tiling) * 8 * sweeps);
     const double transfer = tiling.rows * tiling.operand_row_bytes / kL2BytesPerMicrosecond;
+    const int64_t pieces = tiling.rows * tiling.operand_row_bytes / kPieceBytes;
     const double exchange = tiling.schedule == Schedule::block     ? 0
-                            : tiling.schedule == Schedule::cluster ? 0.3 + transfer / 2
-                                                                   : 0.7 + transfer;
-    return exchange + cycles / kCyclesPerMicrosecond +
-           kCellRound * ceil_div(tiling.rows * tiling.units(), kTileThreads);
+                            : tiling.schedule == Schedule::cluster ? kClusterHop + transfer / 2
+                                                                   : kGridHop + transfer;
+    // A thread's later rows wait for their loads, and so does each later part of a mailbox.
+    const int64_t trips =
+        cell_rounds(tiling) - 1 + (tiling.schedule == Schedule::grid ? (pieces - 1) / kPollPieces : 0);
+    return exchange + trips * kL2Trip + cycles / kCyclesPerMicrosecond +
+           instructions(tiling, pieces) * kInstruction;
+  }
+
+  // In a round, every thread of a block does one unit.
+  static int64_t cell_rounds(const Tiling& tiling) {
+    return ceil_div(tiling.rows * tiling.units(), kTileThreads);
+  }
+
+  // Of one warp, without the product. `tiled` has no instance for plain layers.
+  double instructions(const Tiling& tiling, int64_t pieces) const {
+    double fixed = 50, round = 120 + (tiling.splits - 1) * (forward_ ? 1 + traits_.gates : 2);
+    if (element_ == 4 && forward_) round += 35;
+    if (tiling.schedule == Schedule::tiled) round += 150;
+    if (tiling.schedule == Schedule::cluster) {
+      fixed += 20;
+      round += 20 + ceil_div(tiling.members * element_, kPieceBytes) * (3 + 3 * operand_panels_);
+    } else if (tiling.schedule == Schedule::grid) {
+      fixed += 45 + 8 * ceil_div(pieces, kTileThreads);
+      round += 35;
+    }
+    return fixed + cell_rounds(tiling) * round;
   }
 
   // How many teams the device runs at once. Counting one block per SM is safe whatever a kernel needs.

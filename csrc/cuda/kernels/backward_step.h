@@ -82,11 +82,12 @@ struct BackwardStep : Step<T, BackwardParams, BackwardTrack, Plain> {
     return saved;
   }
 
-  FUSED_DEVICE bool has_d_output() const { return track.d_output && site.exists; }
   FUSED_DEVICE const T* d_output(const Columns& own) const {
     return own.d_output + site.index_in(track.d_output, 0);
   }
-  FUSED_DEVICE T load_d_output(const Columns& own) const { return has_d_output() ? *d_output(own) : T{}; }
+  FUSED_DEVICE T load_d_output(const Columns& own) const {
+    return track.d_output && site.exists ? *d_output(own) : T{};
+  }
 
   FUSED_DEVICE Routed<Real> route_h(int unit, Real carried, T d_output, bool flows, Real product) const {
     if (flows) carried += this->dropped(product, unit);

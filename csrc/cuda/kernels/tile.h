@@ -45,7 +45,7 @@ void tile(FUSED_PARAMS(typename Work::Params) p) {
   const bool works = walk.first_row < walk.end_row;
 
   typename Work::Loaded loaded{};
-  if (works) work.load(walk.site(), loaded);
+  if (works) work.load(walk, loaded);
   exchange.open();
   if constexpr (!kPersistent) {
     wait_for_previous_launch();
@@ -76,9 +76,8 @@ void tile(FUSED_PARAMS(typename Work::Params) p) {
         if (live) {
           const Site site = walk.site();
           walk.advance();
-          work.load(walk.site(), loaded);
+          work.load(walk, loaded);
           work.store(site, outcome);
-          if (const Site ahead = walk.ahead(); ahead.exists) work.call_into_l2(ahead);
           state = outcome.state;
           if (walk.later_rows > 0) {
             carried.store(site.row, state);

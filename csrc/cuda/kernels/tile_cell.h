@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/kernels/backward_step.h"
+#include "cuda/kernels/coarse.h"
 #include "cuda/kernels/forward_step.h"
 #include "cuda/kernels/tile_product.h"
 #include "cuda/kernels/tile_walk.h"
@@ -42,7 +43,8 @@ class TileForward {
         own_(p, p.tracks[direction_], unit_),
         // Eight neighbouring units share a sector of every gate, so each of them asks for another gate.
         prefetched_(p.tracks[direction_].a, unsigned(unit_) % kGates * p.hidden + unit_) {
-    pin(own_.a, own_.output, own_.record.h, own_.record.kept, own_.record.c, prefetched_);
+    if constexpr (Plain)
+      pin(own_.a, own_.output, own_.record.h, own_.record.kept, own_.record.c, prefetched_);
     const auto step = step_at({});
     FUSED_UNROLL
     for (int g = 0; g < kGates && unit_ < p.hidden; ++g) {
@@ -52,11 +54,11 @@ class TileForward {
     }
   }
 
-  FUSED_DEVICE void load(const Site& site, Loaded& loaded) const {
-    step_at(site).load_input_products(loaded.a, own_);
+  template <class Walk>
+  FUSED_DEVICE void load(const Walk& walk, Loaded& loaded) const {
+    step_at(walk.site()).load_input_products(loaded.a, own_);
+    if (const Site ahead = walk.ahead(); ahead.exists) prefetch(prefetched_.at(ahead));
   }
-
-  FUSED_DEVICE void call_into_l2(const Site& site) const { prefetch(prefetched_.at(site)); }
 
   template <class Walk>
   FUSED_DEVICE Outcome run(const Walk& walk, const Loaded& loaded, Carried state,
@@ -72,7 +74,9 @@ class TileForward {
     }
     u.h = step.entering(state.h);
     u.c = step.entering(state.c);
-    Cell::first(u);
+    auto lanes = as_lanes<LaneOf<T>>(u);
+    Cell::first(lanes);
+    u = as_lanes<float>(lanes);
     outcome.state.h = step.leaving(false, unit_, state.h, u.next_h);
     if constexpr (kHasC) outcome.state.c = step.leaving(true, unit_, state.c, u.next_c);
     outcome.operand[0] = step.operand_of(outcome.state.h, unit_);
@@ -131,23 +135,35 @@ class TileBackward {
         unit_(seat.unit),
         own_(p, p.tracks[direction_], unit_),
         prefetched_(own_.record.h) {
+    // Packed views have no step stride, and go without.
+    const int64_t ahead =
+        (direction_ == 1 ? kStepsAhead : -kStepsAhead) * p.tracks[direction_].d_output.step_stride;
+    d_output_ahead_ = pinned(ahead == int(ahead) ? int(ahead) : 0);
     // Eight neighbouring units share a sector of every field, so each of them asks for another field.
     if (const int slot = unit_ & 7; slot < Cell::traits.kept) {
       prefetched_ = {p.tracks[direction_].records, slot * p.hidden + unit_, p.record.kept};
     } else if (kHasC) {
       prefetched_.rows = own_.record.c.rows;
     }
-    pin(own_.d_a, own_.d_e, own_.record.h, own_.record.kept, own_.record.c, prefetched_);
-    own_.d_output = pinned_global(own_.d_output);
+    if constexpr (Plain) {
+      pin(own_.d_a, own_.d_e, own_.record.h, own_.record.kept, own_.record.c, prefetched_);
+      own_.d_output = pinned_global(own_.d_output);
+    }
   }
 
-  FUSED_DEVICE void load(const Site& site, Loaded& loaded) const {
-    const auto step = step_at(site);
-    if (site.exists) loaded.saved = step.template load_saved<Cell>(own_);
-    loaded.d_output = step.load_d_output(own_);
+  template <class Walk>
+  FUSED_DEVICE void load(const Walk& walk, Loaded& loaded) const {
+    const auto step = step_at(walk.site());
+    const Site ahead = walk.ahead();
+    loaded.d_output = T{};
+    if (!step.site.exists) return;
+    loaded.saved = step.template load_saved<Cell>(own_);
+    if (ahead.exists) prefetch(prefetched_.at(ahead));
+    if (!step.track.d_output) return;
+    const T* d_output = step.d_output(own_);
+    loaded.d_output = *d_output;
+    if (ahead.exists) prefetch(d_output + d_output_ahead_);
   }
-
-  FUSED_DEVICE void call_into_l2(const Site& site) const { prefetch(prefetched_.at(site)); }
 
   template <class Walk>
   FUSED_DEVICE Outcome run(const Walk& walk, const Loaded& loaded, Carried state,
@@ -160,7 +176,9 @@ class TileBackward {
     loaded.saved.fill(u);
     d.next_h = d_h.to_cell;
     d.next_c = d_c.to_cell;
-    Cell::first_backward(u, d);
+    auto lanes = as_lanes<LaneOf<T>>(d);
+    Cell::first_backward(as_lanes<LaneOf<T>>(u), lanes);
+    d = as_lanes<float>(lanes);
     outcome.gates = step.template narrow_gates<kGates, Cell::traits.separate_e>(d.a, d.e);
     step.store_operand(outcome.gates, outcome.operand, 1);
     outcome.state = {step.leaving(d_h.past_cell, d.h), step.leaving(d_c.past_cell, d.c)};
@@ -188,6 +206,7 @@ class TileBackward {
   const int direction_, unit_;
   BackwardColumns<T> own_;
   Column<T> prefetched_;
+  int d_output_ahead_;
 };
 
 }  // namespace fused_rnn::cuda

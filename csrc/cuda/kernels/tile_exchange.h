@@ -165,7 +165,6 @@ class TileExchange {
         copy_pieces<0>(from, to, count, largest);
         return largest != kEmpty;
       };
-      if (is_whole()) continue;
       for (int ticks = 0; !is_whole() && patience_.lasts(ticks);) continue;
     }
   }

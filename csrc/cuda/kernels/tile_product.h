@@ -170,16 +170,17 @@ class TileProduct {
 
   // True float32. Each lane of a quad sums over its own piece of every slab.
   FUSED_DEVICE void sweep_scalar(const char* own, int first) const {
-    float sums[kScalarRows][Panels][2] = {};
+    constexpr int kChains = kForward || Panels == 1 ? Panels : 2;
+    float sums[kScalarRows][kChains][2] = {};
     for_each_slab([&](int k, const Slab& slab) {
       FUSED_UNROLL
-      for (int r = 0; r < kScalarRows; ++r) {
+      for (int panel = 0; panel < Panels; ++panel) {
         FUSED_UNROLL
-        for (int panel = 0; panel < Panels; ++panel) {
+        for (int r = 0; r < kScalarRows; ++r) {
           const Piece b = piece_of(row_of(own, first + r), panel, k);
           FUSED_UNROLL
           for (int i = 0; i < 8; ++i) {
-            sums[r][panel][i % 2] +=
+            sums[r][panel % kChains][i % 2] +=
                 float_of_bits(slab[panel][i / 4].word[i % 4]) * float_of_bits(b.word[i / 2]);
           }
         }
@@ -188,13 +189,13 @@ class TileProduct {
     FUSED_UNROLL
     for (int i = 0; i < 2 * kScalarRows; ++i) {
       FUSED_UNROLL
-      for (int panel = 0; panel < Panels; ++panel) {
-        float& sum = sums[i / 2][panel][i % 2];
+      for (int chain = 0; chain < kChains; ++chain) {
+        float& sum = sums[i / 2][chain][i % 2];
         sum += shuffle_xor(sum, 1);
         sum += shuffle_xor(sum, 2);
       }
       if (i % 4 == quad_lane() && first + i / 2 < rows_left_) {
-        store<Panels>(first + i / 2, i % 2, [&](int panel) { return sums[i / 2][panel][i % 2]; });
+        store<kChains>(first + i / 2, i % 2, [&](int chain) { return sums[i / 2][chain][i % 2]; });
       }
     }
   }

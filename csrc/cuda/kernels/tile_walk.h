@@ -5,6 +5,9 @@
 
 namespace fused_rnn::cuda {
 
+// Tokens are called into L2 this long before they are loaded.
+constexpr int kStepsAhead = 2;
+
 struct RowRange {
   int first, count;
 };
@@ -47,6 +50,7 @@ class Walk {
         direction_(seat.direction),
         time_step_(pinned(kForward == (direction_ == 0) ? 1 : -1)),
         tokens_(p.tracks[direction_].tokens),
+        first_time_(pinned(time_step_ > 0 ? 0 : int(p.timeline.sequence.steps) - 1)),
         row_(first_row) {
     const int t = int(time_of(p.timeline.sequence, direction_ == 1, p.step));
     if constexpr (Plain) {
@@ -67,19 +71,17 @@ class Walk {
     return site;
   }
 
-  // The same row about two steps on.
+  // The same row's token about kStepsAhead steps on.
   FUSED_DEVICE Site ahead() const {
     Site later = site();
-    later.t += 2 * time_step_;
-    later.token += 2 * (Plain ? token_step_ : time_step_ * moment_.rows);
+    later.token += kStepsAhead * (Plain ? token_step_ : time_step_ * moment_.rows);
     later.exists = unsigned(later.token) < tokens_;
     return later;
   }
 
   // Whether the row ran, with no reset, at the step that this pass took before.
   FUSED_DEVICE bool ran_before() const {
-    return Plain ? unsigned(moment_.t - time_step_) < unsigned(p.timeline.sequence.steps)
-                 : fate_before_ == Fate::run;
+    return Plain ? moment_.t != first_time_ : fate_before_ == Fate::run;
   }
 
   FUSED_DEVICE void advance() {
@@ -110,6 +112,7 @@ class Walk {
   const Params& p;
   const int direction_, time_step_;
   const unsigned tokens_;  // in the chunk
+  const int first_time_;   // of the pass
   int row_, token_step_ = 0;
   Moment moment_, before_;
   Fate fate_ = Fate::run, fate_before_ = Fate::run;

@@ -50,6 +50,16 @@ FUSED_INLINE float reciprocal(float x) {
 #endif
 }
 
+// Within 2 ulp. A denormal result is 0.
+FUSED_INLINE float two_to_the(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return exp2f(x);
+#endif
+}
+
 #define FUSED_MMA(shape_and_types)                                                                          \
   asm volatile("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \

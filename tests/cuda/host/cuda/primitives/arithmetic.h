@@ -1,6 +1,8 @@
 // The host twin of csrc/cuda/primitives/arithmetic.h.
 #pragma once
 
+#include <math.h>
+
 #include "cuda/primitives/thread.h"
 #include "formats.h"
 
@@ -10,6 +12,7 @@ using host::bits_of_float, host::float_of_bits, host::float_of_half;
 using host::round_to_bfloat16, host::round_to_half, host::round_to_tf32;
 
 inline float reciprocal(float x) { return 1 / x; }
+inline float two_to_the(float x) { return exp2f(x); }
 
 template <DType Type>
 void mma(float (&sums)[4], const Piece& a, uint32_t b0, uint32_t b1) {
