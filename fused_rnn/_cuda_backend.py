@@ -1,5 +1,6 @@
-"""Loads the CUDA extension under a CUDA build of torch, and wraps its planner."""
+"""Loads the CUDA extension under a CUDA build of torch, and says what it can do on each device."""
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -21,10 +22,12 @@ _REBUILD = (
 
 def _load() -> tuple[Any, str]:
     """The extension, or None and why."""
+    if torch.version.hip is not None:
+        return None, "this torch is built for ROCm, and the GPU kernels are only for NVIDIA's cards"
     if importlib.util.find_spec(_NAME) is None:
         return None, f"this build has no CUDA kernels. {_REBUILD}"
     if torch.version.cuda is None:
-        return None, "the CUDA kernels are built, but this torch has no CUDA"
+        return None, "the CUDA kernels are built, but this torch has no CUDA. Install one that has"
     try:
         return importlib.import_module(_NAME), ""
     except ImportError as error:
@@ -48,7 +51,7 @@ def _allow(schedule: str) -> None:
 
 @contextmanager
 def force_schedule(schedule: str) -> Iterator[None]:
-    """Uses one of SCHEDULES, or the "fastest", in every thread and wherever it can run the layer."""
+    """Uses only one of SCHEDULES, or by "default" all, in every thread and wherever it can run the layer."""
     before = _schedule
     _allow(schedule)
     try:
@@ -62,6 +65,37 @@ def plan(spec: _native._C.Spec, steps: int, batch: int, flags: int, backward: bo
     if extension is None:
         _refuse()
     return extension.plan(spec, steps, batch, flags, backward, device)
+
+
+def verdict(schedule: str, device: int) -> tuple[int, str]:
+    """How many proofs the schedule has passed on the device so far, and its first failure if it has had one."""
+    return extension.verdict(device, SCHEDULES.index(schedule))
+
+
+def why_unusable(device: torch.device) -> str:
+    """Empty if the kernels serve this CUDA device. Otherwise the reason, and how to get them.
+
+    The answer changes only when `stepwise` fails a proof. The op that made that proof has raised.
+    """
+    if extension is None:
+        return _absence
+    if not torch.cuda.is_available():  # the tensor is a fake one, in a graph that is to run elsewhere
+        return ""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return _mismatch(index) or verdict("stepwise", index)[1]
+
+
+@functools.cache
+def _mismatch(device: int) -> str:
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < (7, 5):
+        return f"the CUDA kernels need sm_75 (Turing) or later, but cuda:{device} is sm_{major}{minor}"
+    try:
+        extension.find_symbols()
+    except RuntimeError as error:
+        return f"{str(error).removeprefix('fused_rnn: ')}. Install a torch wheel from pytorch.org or PyPI"
+    reason = extension.mismatch(device)
+    return reason and f"{reason}. On this machine, with TORCH_CUDA_ARCH_LIST unset: {_REBUILD}"
 
 
 def status() -> str:

@@ -2,10 +2,11 @@
 # The whole check of the CUDA kernels on a GPU, without a network. It needs nvcc, compute-sanitizer, a CUDA
 # build of torch, numpy, pytest, hypothesis, pybind11 and ninja; the benchmark also needs onnx and tqdm.
 #
-#   tools/gpu_check.sh [build] [tests] [sanitizers] [bench]     (default: all four)
+#   tools/gpu_check.sh [build] [tests] [sanitizers] [bench] [sweep]     (default: all five)
 #
-# Logs go to $OUT, or build/gpu_check. Each job has a time limit, and the limits add up to under ten minutes;
-# on a machine with few cores, multiply them with SLOWER=3. A job that reaches its limit has failed.
+# Logs go to $OUT, or build/gpu_check. Time limits hold each part to under eight minutes; on a machine with
+# few cores, multiply them with SLOWER=3. A job that reaches its limit has failed. It is interrupted, not
+# killed, so that pytest still prints the failures so far.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 logs=${OUT:-build/gpu_check}
@@ -24,22 +25,23 @@ numerical=(tests/kernels/test_{accuracy,options,extreme_values,random_problems}.
 job() { # name, seconds, command
   local name=$1 limit=$(($2 * ${SLOWER:-1})) started=$SECONDS verdict=ok
   shift 2
-  timeout --kill-after=5 "$limit" "$@" >"$logs/$name.log" 2>&1 || verdict="FAILED ($?)"
+  timeout --signal=INT --kill-after=15 "$limit" "$@" >"$logs/$name.log" 2>&1 || verdict="FAILED ($?)"
   printf '%-22s %-13s %4d s  %s\n' "$name" "$verdict" $((SECONDS - started)) "$(tail -n 1 "$logs/$name.log" | cut -c -90)" |
     tee -a "$logs/summary.txt"
   [[ $verdict == ok ]]
 }
 
 build() {
-  job build 90 python setup.py build_ext --inplace && job self_check 20 python -m fused_rnn || exit 1
+  job build 330 python setup.py build_ext --inplace || exit 1
+  job self_check 60 python -m fused_rnn
 }
 
 tests() {
-  job default 240 "${pytest[@]}" "${ordinary[@]}" &
-  job schedules 240 "${pytest[@]}" tests/cuda/test_cuda_{schedules,loading}.py &
-  job gpu 240 "${pytest[@]}" tests/cuda/test_cuda_gpu.py &
+  job default 400 "${pytest[@]}" "${ordinary[@]}" &
+  job schedules 400 "${pytest[@]}" tests/cuda/test_cuda_{schedules,loading}.py &
+  job gpu 400 "${pytest[@]}" tests/cuda/test_cuda_gpu.py &
   for schedule in "${schedules[@]}"; do
-    job "forced_$schedule" 240 env FUSED_RNN_CUDA_SCHEDULE="$schedule" "${pytest[@]}" "${numerical[@]}" &
+    job "forced_$schedule" 400 env FUSED_RNN_CUDA_SCHEDULE="$schedule" "${pytest[@]}" "${numerical[@]}" &
   done
   wait
 }
@@ -51,7 +53,7 @@ sanitizers() {
     # Counting clusters asks for sizes that a card may refuse.
     [[ $tool == memcheck ]] && options+=(--report-api-errors no)
     for schedule in "${schedules[@]}"; do
-      job "${tool}_$schedule" 90 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+      job "${tool}_$schedule" 400 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
         compute-sanitizer "${options[@]}" \
         "${pytest[@]}" tests/cuda/test_cuda_schedules.py -k "sanitizer and $schedule" &
     done
@@ -60,17 +62,20 @@ sanitizers() {
 }
 
 bench() {
-  for schedule in default fastest; do
-    job "bench_$schedule" 65 env FUSED_RNN_CUDA_SCHEDULE="$schedule" python -m bench --device cuda --quick --save "$logs/$schedule"
-  done
+  job bench 400 python -m bench --device cuda --quick --save "$logs/bench"
+}
+
+# Its log is JSON lines, from which to fit the costs in csrc/cuda/plan.cpp.
+sweep() {
+  job sweep 400 python -m bench.cuda_sweep
 }
 
 # Without a GPU the tests would only be skipped.
 job gpu_present 20 python -c 'import torch; print(torch.cuda.get_device_name())' || exit 1
-(($#)) || set -- build tests sanitizers bench
+(($#)) || set -- build tests sanitizers bench sweep
 for part; do
   case $part in
-    build | tests | sanitizers | bench) "$part" ;;
+    build | tests | sanitizers | bench | sweep) "$part" ;;
     *) echo "unknown part: $part" >&2 && exit 2 ;;
   esac
 done

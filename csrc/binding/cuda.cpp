@@ -2,6 +2,8 @@
 #include <dlfcn.h>
 #include <torch/csrc/stable/accelerator.h>
 
+#include <chrono>
+
 #include "binding/cuda_backend.h"
 #include "cuda/blas.h"
 #include "cuda/runtime.h"
@@ -24,12 +26,10 @@ class TorchCuda {
     return stream;
   }
 
-  // Already set to the current stream, with a workspace that graph capture accepts.
+  // Set to the current stream, and before torch 2.15 to torch's workspace. Null if it cannot be made.
   void* blas_handle() const {
     void* handle = nullptr;
-    if (get_blas_handle_(&handle) != AOTI_TORCH_SUCCESS)
-      fail("torch could not make a cuBLAS handle; is the GPU out of memory?");
-    return handle;
+    return get_blas_handle_(&handle) == AOTI_TORCH_SUCCESS ? handle : nullptr;
   }
 
   const cuda::Blas blas;
@@ -51,8 +51,9 @@ class TorchCuda {
 
 class TorchGpu final : public cuda::Device {
  public:
-  explicit TorchGpu(const Tensor& input)
-      : index_(input.get_device_index()), guard_(index_), stream_(TorchCuda::get().stream(index_)) {
+  static cuda::Scheduler& scheduler(int index) { return cuda::Scheduler::of(index); }
+
+  explicit TorchGpu(int index) : index_(index), guard_(index_), stream_(TorchCuda::get().stream(index_)) {
     cuda::runtime::select_device(index_);
     limits_ = &cuda::runtime::limits_of(index_);
   }
@@ -74,6 +75,10 @@ class TorchGpu final : public cuda::Device {
 
   // torch's allocator hands the memory only to later work on the same stream.
   void release() override {
+    if (blas_) {
+      blas_.reset();
+      TorchCuda::get().blas_handle();  // for whoever has kept the handle, and expects torch's workspace
+    }
     tensors_.clear();
     spare_bytes_ = 0;
   }
@@ -83,9 +88,33 @@ class TorchGpu final : public cuda::Device {
   }
 
   void multiply(const cuda::Gemm& gemm) override {
-    if (!blas_handle_) blas_handle_ = TorchCuda::get().blas_handle();
-    TorchCuda::get().blas.multiply(blas_handle_, gemm);
+    if (!blas_) {
+      const int64_t bytes = limits_->architecture >= 90 ? 32 << 20 : 4 << 20;  // as cuBLAS recommends
+      void* workspace = allocate(bytes);
+      void* handle = TorchCuda::get().blas_handle();
+      if (!handle) fail("torch could not make a cuBLAS handle; is the GPU out of memory?");
+      blas_.emplace(TorchCuda::get().blas, handle, workspace, bytes);
+    }
+    blas_->multiply(gemm);
   }
+
+  bool is_capturing() override { return cuda::runtime::is_capturing(stream_); }
+
+  std::shared_ptr<void> hold(int64_t bytes) override {
+    const auto tensor = std::make_shared<Tensor>(binding::allocate(Shape{bytes}, Element::byte, index_));
+    return {tensor, tensor->data_ptr()};
+  }
+
+  void transfer(void* to, const void* from, int64_t bytes) override {
+    cuda::runtime::transfer(stream_, to, from, bytes);
+  }
+
+  double finish() override {
+    cuda::runtime::finish(stream_);
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
+
+  std::string description() const override { return cuda::runtime::device_description(index_); }
 
  private:
   void launch_entry(const void* entry, const cuda::Launch& shape, const void* params) override {
@@ -101,16 +130,16 @@ class TorchGpu final : public cuda::Device {
   const torch::stable::accelerator::DeviceGuard guard_;
   void* const stream_;
   const cuda::Limits* limits_;
-  void* blas_handle_ = nullptr;
   std::vector<Tensor> tensors_;
+  std::optional<cuda::Blas::Loan> blas_;  // its workspace is one of the tensors
   char* spare_ = nullptr;
   int64_t spare_bytes_ = 0;
 };
 
-cuda::Limits limits_of(int device) {
+std::string mismatch(int device) {
+  if (const std::string reason = cuda::runtime::driver_mismatch(); !reason.empty()) return reason;
   const torch::stable::accelerator::DeviceGuard guard(device);
-  cuda::runtime::select_device(device);
-  return cuda::runtime::limits_of(device);
+  return cuda::runtime::device_mismatch(device);
 }
 
 }  // namespace
@@ -123,7 +152,8 @@ STABLE_TORCH_LIBRARY_IMPL(fused_rnn, CUDA, library) {
 PYBIND11_MODULE(_C_cuda, module) {
   module.attr("build") = cuda::runtime::build_description();
   module.def("find_symbols", [] { TorchCuda::get(); });
-  define_planner(module, limits_of);
+  module.def("mismatch", mismatch);
+  define_scheduler<TorchGpu>(module);
 }
 
 }  // namespace fused_rnn::binding

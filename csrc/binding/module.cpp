@@ -4,7 +4,9 @@
 
 #include "binding/shortcut.h"
 #include "binding/stream.h"
+#include "core/host_kernels.h"
 #include "cpu/machine_limits.h"
+#include "cpu/passes.h"
 #include "cpu/plan.h"
 #include "cpu/record.h"
 #include "cpu/team.h"
@@ -58,11 +60,16 @@ void set_overrides(int instruction_set, std::optional<int> direction_teams, std:
                       packed,          chunk_steps,     block_rows, wavefront_threads};
 }
 
+constexpr HostKernels kHostKernels{
+    cpu::record_bytes, [](const Layer& layer) { cpu::forward({&layer, 1}, 1); },
+    [](const Layer& layer, const LayerGradients& gradients) { cpu::backward(layer, gradients, 1); }};
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   module.attr("compiler") = __VERSION__;
   module.attr("has_openmp") = cpu::has_openmp();
+  module.attr("host_kernels") = py::capsule(&kHostKernels);
   py::enum_<DType>(module, "DType")
       .value("float32", DType::float32)
       .value("float64", DType::float64)

@@ -114,8 +114,8 @@ class Recomputer {
 
 }  // namespace
 
-void run_backward(Device& device, const Layer& layer, const LayerGradients& wanted, Schedules schedules) {
-  Job job(device, layer, schedules);
+void run_backward(Device& device, const Layer& layer, const LayerGradients& wanted, const Plans& plans) {
+  Job job(device, layer, plans);
   BackwardLoop loop(job, wanted);
   std::optional<Recomputer> recomputer;
   if (layer.saving == Saving::checkpoints) recomputer.emplace(job);

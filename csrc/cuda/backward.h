@@ -5,6 +5,6 @@
 
 namespace fused_rnn::cuda {
 
-void run_backward(Device& device, const Layer& layer, const LayerGradients& gradients, Schedules schedules);
+void run_backward(Device& device, const Layer& layer, const LayerGradients& gradients, const Plans& plans);
 
 }  // namespace fused_rnn::cuda

@@ -17,8 +17,26 @@ void look_up(Function*& function, void* library, const char* name) {
 class Blas {
  public:
   explicit Blas(void* library);
-  // On the handle's stream. The handle must be this thread's own; its settings end as they began.
-  void multiply(void* handle, const Gemm& gemm) const;
+
+  // Borrows a handle, which must be this thread's own, for products on its stream. Afterwards the handle has
+  // its old math mode and cuBLAS's default workspace, so the memory may be freed.
+  class Loan {
+   public:
+    // Streams that share the default workspace can get different bits from run to run.
+    Loan(const Blas& blas, void* handle, void* workspace, int64_t workspace_bytes);
+    ~Loan() { give_back(); }
+    Loan(const Loan&) = delete;
+
+    void multiply(const Gemm& gemm) const;
+
+   private:
+    void give_back() const;
+
+    const Blas& blas_;
+    void* const handle_;
+    void* stream_ = nullptr;
+    int math_mode_ = 0;
+  };
 
  private:
   // Every enum of cublas_api.h is passed as an int.
@@ -31,9 +49,12 @@ class Blas {
                        long long stride_c, int batches, int compute_type, int algorithm);
   int (*get_math_mode_)(void* handle, int* mode);
   int (*set_math_mode_)(void* handle, int mode);
+  int (*get_stream_)(void* handle, void** stream);
+  int (*set_stream_)(void* handle, void* stream);
+  int (*set_workspace_)(void* handle, void* workspace, size_t bytes);
   const char* (*status_string_)(int status);
 
-  void check(int status, const Gemm& gemm) const;
+  [[noreturn]] void fail(int status, const std::string& doing) const;
 };
 
 }  // namespace fused_rnn::cuda

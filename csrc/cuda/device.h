@@ -1,5 +1,9 @@
-// What the schedules ask of a GPU. Everything is queued in order on one stream, and nothing waits for it.
+// What the schedules ask of a GPU. Everything is queued in order on one stream.
 #pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
 
 #include "core/problem.h"
 
@@ -59,6 +63,18 @@ struct Gemm {
   bool allow_tf32 = false;
 };
 
+// What the CUDA runtime reports. Running out of memory is not among these.
+struct DeviceError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A cluster or a cooperative grid that the device would not start, as when it is shared. It remains usable.
+struct LaunchRefused : DeviceError {
+  LaunchRefused(const std::string& message, const Launch& shape)
+      : DeviceError(message), is_cluster(shape.cluster_size > 0) {}
+  bool is_cluster;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -68,6 +84,13 @@ class Device {
   virtual void release() = 0;
   virtual void fill(void* data, uint8_t byte, int64_t bytes) = 0;
   virtual void multiply(const Gemm& gemm) = 0;
+
+  // For proofs and timings. `transfer` and `finish` wait for the stream, which a capture does not allow.
+  virtual bool is_capturing() = 0;                        // a CUDA graph
+  virtual std::shared_ptr<void> hold(int64_t bytes) = 0;  // like `allocate`, but it outlasts `release`
+  virtual void transfer(void* to, const void* from, int64_t bytes) = 0;  // to or from the host
+  virtual double finish() = 0;                                           // returns the time in seconds
+  virtual std::string description() const = 0;                           // for a bug report
 
   template <class Params>
   void launch(Kernel<Params> kernel, const Launch& shape, const Params& params) {

@@ -79,8 +79,8 @@ void ForwardLoop::run_step(int64_t step) {
   }
 }
 
-void run_forward(Device& device, const Layer& layer, Schedules schedules) {
-  Job job(device, layer, schedules);
+void run_forward(Device& device, const Layer& layer, const Plan& plan) {
+  Job job(device, layer, {.forward = plan});
   ForwardLoop loop(job);
   for (int d = 0; d < layer.spec.directions; ++d) {
     loop.set_state(d, layer.directions[d].h0, layer.directions[d].c0);

@@ -5,7 +5,7 @@
 
 namespace fused_rnn::cuda {
 
-void run_forward(Device& device, const Layer& layer, Schedules schedules);
+void run_forward(Device& device, const Layer& layer, const Plan& plan);
 
 // The backward pass uses this too, to make a chunk's records again from a checkpoint.
 class ForwardLoop : public TimeLoop<ForwardParams> {

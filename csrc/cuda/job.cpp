@@ -18,7 +18,7 @@ bool is_aligned(const Matrix& matrix) {
 
 }  // namespace
 
-Job::Job(Device& gpu, const Layer& work, Schedules schedules)
+Job::Job(Device& gpu, const Layer& work, const Plans& plans)
     : device(gpu),
       layer(work),
       spec(work.spec),
@@ -28,7 +28,7 @@ Job::Job(Device& gpu, const Layer& work, Schedules schedules)
       batch(work.sequence.batch),
       gate_width(traits.gates * spec.hidden_size),
       timeline{.sequence = work.sequence, .is_cut = work.sequence.lengths || work.sequence.reset},
-      schedules_(schedules) {
+      plans_(plans) {
   if (std::max({layer.sequence.steps, batch, spec.input_size}) >= kMaxExtent ||
       spec.hidden_size >= kMaxHidden) {
     throw std::runtime_error(
@@ -52,11 +52,6 @@ void Job::upload_first_tokens() {
     std::copy_n(&first_tokens_[at], params.count, params.values);
     launch(upload_kernel(), utility_launch(params.count), params);
   }
-}
-
-Plan Job::plan(Pass pass) const {
-  return make_plan({spec, layer.sequence.steps, batch, layer.allow_tf32, layer.saving == Saving::checkpoints},
-                   pass, device.limits(), schedules_);
 }
 
 Chunk Job::chunk(const Plan& plan, int64_t index) const {

@@ -33,11 +33,11 @@ struct WeightMatrices {
 
 class Job {
  public:
-  Job(Device& gpu, const Layer& work, Schedules schedules);
+  Job(Device& gpu, const Layer& work, const Plans& plans);
   ~Job() { device.release(); }
   Job(const Job&) = delete;
 
-  Plan plan(Pass pass) const;
+  const Plan& plan(Pass pass) const { return pass == Pass::forward ? plans_.forward : plans_.backward; }
   int64_t chunk_count(const Plan& plan) const { return ceil_div(layer.sequence.steps, plan.chunk_steps); }
   Chunk chunk(const Plan& plan, int64_t index) const;
   int64_t chunk_tokens(const Plan& plan) const;  // at most
@@ -86,7 +86,7 @@ class Job {
   int64_t first_token(int64_t t) const { return first_tokens_.empty() ? t * batch : first_tokens_[t]; }
   void upload_first_tokens();
 
-  const Schedules schedules_;
+  const Plans plans_;
   std::vector<int64_t> first_tokens_;
   CopyParams copies_;
   int copy_count_ = 0;

@@ -41,12 +41,31 @@ class Planner {
         forward_(pass == Pass::forward),
         operand_panels_(forward_ ? 1 : traits_.gates) {}
 
-  Plan plan(Schedules allowed) const {
-    Candidate best = cheapest(allowed);
+  Plan plan(Schedules allowed, Schedules usable) const {
+    Candidate best = cheapest(allowed & usable);
     const bool fell_back = best.cost == kImpossible;
-    if (fell_back) best = cheapest(kDefaultSchedules);
+    if (fell_back) best = cheapest((only(Schedule::stepwise) | only(Schedule::tiled)) & usable);
+    Plan plan = completed(best);
+    plan.reason = allowed == only(best.tiling.schedule) ? "forced"
+                  : tile_obstacle()                     ? tile_obstacle()
+                  : !(allowed & usable)                 ? "the forced schedule has failed on this device"
+                  : fell_back ? "the forced schedule cannot hold this layer on this device"
+                              : "the lowest estimated cost";
+    return plan;
+  }
 
-    Plan plan{.tiling = best.tiling, .chunk_steps = chunk_steps()};
+  std::vector<Plan> ranked(Schedules allowed) const {
+    std::vector<Plan> plans;
+    for_candidates(allowed, [&](const Candidate& next) {
+      if (next.cost != kImpossible) plans.push_back(completed(next));
+    });
+    std::ranges::stable_sort(plans, {}, &Plan::cost);
+    return plans;
+  }
+
+ private:
+  Plan completed(const Candidate& chosen) const {
+    Plan plan{.tiling = chosen.tiling, .chunk_steps = chunk_steps(), .cost = chosen.cost};
     const Schedule schedule = plan.tiling.schedule;
     if (schedule == Schedule::stepwise) {
       plan.panel_stride = int(forward_ ? spec_.output_size : spec_.hidden_size);
@@ -60,14 +79,9 @@ class Planner {
       const int64_t step_bytes = plan.tiling.directions * problem_.batch * plan.operand_stride * element_;
       plan.launch_steps = std::min(plan.launch_steps, 1 + kMailboxBytes / step_bytes);
     }
-    plan.reason = allowed == only(schedule) ? "forced"
-                  : tile_obstacle()         ? tile_obstacle()
-                  : fell_back               ? "the forced schedule cannot hold this layer on this device"
-                                            : "the lowest estimated cost";
     return plan;
   }
 
- private:
   // At least chunk_bytes / 16 KiB tokens, so that a wide layer's products stay large. Recomputing
   // holds one chunk's records, so it takes an eighth of the layer unless that is small anyway.
   int64_t chunk_steps() const {
@@ -90,21 +104,27 @@ class Planner {
 
   Candidate cheapest(Schedules allowed) const {
     Candidate best;
+    for_candidates(allowed, [&](const Candidate& next) {
+      if (next.cost < best.cost) best = next;
+    });
+    return best;
+  }
+
+  template <class Visitor>
+  void for_candidates(Schedules allowed, Visitor visit) const {
     if (allowed & only(Schedule::stepwise)) {
-      best.cost = stepwise_cost();
-      if (problem_.steps == 1) return best;  // packing the weights would cost more than the step
+      visit(Candidate{.cost = stepwise_cost()});
+      if (problem_.steps == 1) return;  // packing the weights would cost more than the step
     }
-    if (tile_obstacle()) return best;
+    if (tile_obstacle()) return;
     for (Schedule schedule : {Schedule::tiled, Schedule::block, Schedule::cluster, Schedule::grid}) {
       if (!(allowed & only(schedule))) continue;
       for (int unit_bits = 4; (1 << unit_bits) <= kTileWarps * kGroupUnits; ++unit_bits) {
         for (int rows = 1; rows <= kMaxTileRows && rows < 2 * problem_.batch; rows *= 2) {
-          const Candidate next = candidate(schedule, unit_bits, int(std::min<int64_t>(rows, problem_.batch)));
-          if (next.cost < best.cost) best = next;
+          visit(candidate(schedule, unit_bits, int(std::min<int64_t>(rows, problem_.batch))));
         }
       }
     }
-    return best;
   }
 
   bool uses_tensor_cores() const {
@@ -219,9 +239,10 @@ class Planner {
 
 }  // namespace
 
+const char* name_of(Schedule schedule) { return kNames[int(schedule)]; }
+
 Schedules schedules_named(const std::string& name) {
-  if (name == "default") return kDefaultSchedules;
-  if (name == "fastest") return (1u << kScheduleCount) - 1;
+  if (name == "default" || name == "fastest") return kAllSchedules;
   std::string known = "default, fastest";
   for (int i = 0; i < kScheduleCount; ++i) {
     if (name == kNames[i]) return only(Schedule(i));
@@ -230,8 +251,17 @@ Schedules schedules_named(const std::string& name) {
   throw std::invalid_argument("unknown CUDA schedule '" + name + "'; choose from " + known);
 }
 
-Plan make_plan(const Problem& problem, Pass pass, const Limits& limits, Schedules allowed) {
-  return Planner(problem, pass, limits).plan(allowed);
+Problem problem_of(const Layer& layer) {
+  return {layer.spec, layer.sequence.steps, layer.sequence.batch, layer.allow_tf32,
+          layer.saving == Saving::checkpoints};
+}
+
+Plan make_plan(const Problem& problem, Pass pass, const Limits& limits, Schedules allowed, Schedules usable) {
+  return Planner(problem, pass, limits).plan(allowed, usable);
+}
+
+std::vector<Plan> ranked_plans(const Problem& problem, Pass pass, const Limits& limits, Schedules allowed) {
+  return Planner(problem, pass, limits).ranked(allowed);
 }
 
 std::string describe(const Plan& plan) {
@@ -250,7 +280,8 @@ std::string describe(const Plan& plan) {
     add("tensor_cores", tiling.tensor_cores);
   }
   add("chunk_steps", plan.chunk_steps);
-  return text + " (" + plan.reason + ")";
+  add("estimated_ns", int64_t(1000 * plan.cost));
+  return *plan.reason ? text + " (" + plan.reason + ")" : text;
 }
 
 }  // namespace fused_rnn::cuda

@@ -17,18 +17,43 @@ constexpr int kDefaultSharedBytes = 48 << 10, kPortableClusterSize = 8;
 // Stands for all the kernels, which are compiled for the same architectures.
 __global__ void probe() {}
 
-void check(cudaError_t status, const char* doing) {
-  if (status == cudaSuccess) return;
+// Empty unless the status says that this build cannot run here at all.
+std::string mismatch(cudaError_t status) {
+  const bool is_driver = status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion ||
+                         status == cudaErrorCallRequiresNewerDriver;
+  const bool is_card = status == cudaErrorNoKernelImageForDevice ||
+                       status == cudaErrorInvalidDeviceFunction || status == cudaErrorInvalidKernelImage ||
+                       status == cudaErrorInvalidPtx || status == cudaErrorJitCompilerNotFound;
+  if (!is_driver && !is_card) return "";
   cudaGetLastError();
-  std::string message =
-      std::string("fused_rnn: CUDA error while ") + doing + ": " + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
-      status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
-    message = message + ". This build (" + build_description() +
-              ") does not suit the card or its driver. Reinstall fused_rnn on this machine, with the nvcc of"
-              " torch.version.cuda on the PATH and TORCH_CUDA_ARCH_LIST unset";
-  }
-  throw std::runtime_error(message);
+  return std::string("the CUDA kernels (") + build_description() +
+         (is_driver ? ") need a newer driver: " : ") have no code for this card: ") +
+         cudaGetErrorString(status);
+}
+
+std::string message_of(cudaError_t status, const char* doing) {
+  cudaGetLastError();
+  const std::string reason = mismatch(status);
+  return std::string("fused_rnn: CUDA error while ") + doing + ": " +
+         (reason.empty() ? cudaGetErrorString(status) : reason + ". Reinstall fused_rnn on this machine");
+}
+
+void check(cudaError_t status, const char* doing) {
+  if (status != cudaSuccess) throw DeviceError(message_of(status, doing));
+}
+
+// While another thread captures a graph in the default mode, a wait here would be an error and spoil it.
+class BesideCaptures {
+ public:
+  BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~BesideCaptures() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+std::string version_text(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
 }
 
 int attribute(cudaDeviceAttr which, int device) {
@@ -100,6 +125,20 @@ Limits read_limits(int device) {
 
 void select_device(int device) { check(cudaSetDevice(device), "selecting the device"); }
 
+std::string driver_mismatch() {
+  int count = 0;
+  return mismatch(cudaGetDeviceCount(&count));
+}
+
+std::string device_mismatch(int device) {
+  cudaFuncAttributes compiled{};
+  cudaError_t status = cudaSetDevice(device);
+  if (status == cudaSuccess) status = cudaFuncGetAttributes(&compiled, reinterpret_cast<const void*>(probe));
+  const std::string reason = mismatch(status);
+  if (reason.empty()) check(status, "loading the kernels");
+  return reason;
+}
+
 const Limits& limits_of(int device) {
   static std::mutex mutex;
   static std::map<int, Limits> known;
@@ -137,17 +176,50 @@ void launch(int device, void* stream, const void* entry, const Launch& shape, co
   config.attrs = &special;
   config.numAttrs = special.id != cudaLaunchAttributeIgnore;
   void* arguments[] = {const_cast<void*>(params)};
-  check(cudaLaunchKernelExC(&config, entry, arguments), "launching a kernel");
+  const cudaError_t status = cudaLaunchKernelExC(&config, entry, arguments);
+  const bool too_much = status == cudaErrorCooperativeLaunchTooLarge ||
+                        status == cudaErrorInvalidClusterSize || status == cudaErrorLaunchOutOfResources ||
+                        status == cudaErrorNotSupported;
+  if (too_much && (shape.cluster_size || shape.cooperative))
+    throw LaunchRefused(message_of(status, "launching a kernel"), shape);
+  check(status, "launching a kernel");
 }
 
 void fill(void* stream, void* data, uint8_t byte, int64_t bytes) {
   check(cudaMemsetAsync(data, byte, bytes, static_cast<cudaStream_t>(stream)), "filling a buffer");
 }
 
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "asking about graph capture");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void finish(void* stream) {
+  const BesideCaptures relaxed;
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "waiting for the stream");
+}
+
+void transfer(void* stream, void* to, const void* from, int64_t bytes) {
+  const BesideCaptures relaxed;
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)),
+        "copying a proof's data");
+  finish(stream);
+}
+
+std::string device_description(int device) {
+  cudaDeviceProp card{};  // stays empty if a fault has ended the context
+  int driver = 0;
+  cudaGetDeviceProperties(&card, device);
+  cudaDriverGetVersion(&driver);
+  return "cuda:" + std::to_string(device) + " (" + card.name + ", sm_" +
+         std::to_string(10 * card.major + card.minor) + ", driver for CUDA " + version_text(driver) +
+         "; built for " + build_description() + ")";
+}
+
 const char* build_description() {
   static const std::string description = [] {
-    std::string text = "CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
-                       std::to_string(CUDART_VERSION % 1000 / 10) + ",";
+    std::string text = "CUDA " + version_text(CUDART_VERSION) + ",";
     for (int architecture : {__CUDA_ARCH_LIST__}) text += " sm_" + std::to_string(architecture / 10);
     return text;
   }();

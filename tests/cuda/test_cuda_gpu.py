@@ -143,6 +143,46 @@ def test_pinned_resets_may_be_overwritten_once_the_call_returns():
     assert_same_bits(output, expected)
 
 
+def run_fresh(program):
+    """In a process where nothing has been proved."""
+    subprocess.run([sys.executable, "-W", "error:fused_rnn", "-c", program], check=True)
+
+
+def test_a_capture_before_any_proof_runs_stepwise():
+    run_fresh("""
+import torch, fused_rnn
+layer, input = fused_rnn.GRU(4, 32).cuda().requires_grad_(False), torch.randn(9, 2, 4, device="cuda")
+input[0] @ input[0].T  # cuBLAS cannot start up during a capture
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    captured = layer(input)[0]
+graph.replay()
+assert fused_rnn._cuda_backend.verdict("stepwise", 0) == (0, "")
+with fused_rnn._cuda_backend.force_schedule("stepwise"):
+    assert torch.equal(captured, layer(input)[0])
+""")
+
+
+def test_proofs_leave_the_generators_and_the_memory_as_they_were():
+    run_fresh("""
+import torch, fused_rnn
+layer, input = fused_rnn.GRU(4, 32).cuda().requires_grad_(False), torch.randn(9, 2, 4, device="cuda")
+input[0] @ input[0].T  # torch keeps a workspace
+state = lambda: [torch.get_rng_state().tolist(), torch.cuda.get_rng_state().tolist(), torch.cuda.memory_allocated()]
+before = state()
+layer(input)
+assert fused_rnn._cuda_backend.verdict("block", 0) == (1, "")
+assert state() == before
+""")
+
+
+def test_timed_plans_are_right_and_then_repeat_their_bits(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    problem = Problem("lstm", frozenset({"bidirectional"}), 30, 9, 16, 200, torch.float16)
+    assert_same_bits(Trial(problem, "cuda").run(), Trial(problem, "cuda").run())
+    assert_accurate(problem, "cuda")
+
+
 def test_explain_names_the_schedule():
     with _cuda_backend.force_schedule("block"):
         text = fused_rnn.explain(fused_rnn.GRU(4, 32).cuda(), torch.zeros(9, 2, 4, device="cuda"))

@@ -28,7 +28,7 @@ def plan(schedule, hidden, batch, steps=100, cell=_schema.LSTM, flags=0, dtype=t
 @settings(max_examples=1000, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     limits=st.sampled_from([H100, A100, T4, H100 | {"multiprocessors": 7}]),
-    schedule=st.sampled_from(["default", "fastest", *_cuda_backend.SCHEDULES]),
+    schedule=st.sampled_from(["default", *_cuda_backend.SCHEDULES]),
     problem=st.fixed_dictionaries(
         {
             "hidden": st.integers(1, 2500) | st.integers(1, 100_000),
@@ -49,7 +49,7 @@ def test_every_plan_fits_its_device(set_limits, limits, schedule, problem):
     )
     assert min(forward["chunk_steps"], problem["steps"]) * problem["batch"] < 2**31
     for found in (forward, backward):
-        assert found["schedule"] in ("stepwise", "tiled", schedule) or schedule == "fastest"
+        assert found["schedule"] in ("stepwise", "tiled", schedule) or schedule == "default"
         if found["schedule"] == "stepwise":
             continue
         assert problem["dtype"] != torch.float64
@@ -68,20 +68,20 @@ def test_every_plan_fits_its_device(set_limits, limits, schedule, problem):
 
 
 @pytest.mark.parametrize(
-    ("limits", "hidden", "default", "fastest"),
+    ("limits", "hidden", "schedule"),
     [
-        (H100, 128, "tiled", "block"),
-        (H100, 512, "tiled", "cluster"),
-        (A100, 512, "tiled", "grid"),
-        (H100, 1024, "tiled", "grid"),
-        (H100, 2048, "stepwise", "grid"),
-        (H100, 4096, "stepwise", "stepwise"),
+        (H100, 128, "block"),
+        (H100, 512, "cluster"),
+        (A100, 512, "grid"),
+        (H100, 1024, "grid"),
+        (H100, 2048, "grid"),
+        (H100, 4096, "stepwise"),
     ],
 )
-def test_the_team_grows_with_the_layer(set_limits, limits, hidden, default, fastest):
+def test_the_team_grows_with_the_layer(set_limits, limits, hidden, schedule):
     set_limits(**limits)
-    assert plan("default", hidden, batch=4)["schedule"] == default
-    assert plan("fastest", hidden, batch=4)["schedule"] == fastest
+    assert plan("default", hidden, batch=4)["schedule"] == schedule
+    assert plan("fastest", hidden, batch=4) == plan("default", hidden, batch=4)
 
 
 @pytest.mark.parametrize(

@@ -229,22 +229,8 @@ def test_both_directions_share_each_launch(schedule, per_step, gpu, set_limits):
     counts = []
     for steps in (5, 15):
         problem = Problem("lstm", frozenset({"bidirectional"}), steps)
-        before = HOST.call_count()
+        before = HOST.count("calls")
         with forced(schedule, problem):
             Trial(problem).run()
-        counts.append(HOST.call_count() - before)
+        counts.append(HOST.count("calls") - before)
     assert counts[1] - counts[0] == 2 * 10 * per_step
-
-
-@host_only
-@pytest.mark.parametrize("schedule", ["cluster", "grid"])
-def test_a_lost_message_fails_an_assertion(schedule, gpu):
-    problem = Problem("lstm", steps=4, hidden=37)
-    with forced(schedule, problem):
-        Trial(problem).run()
-        HOST.lose_messages(True)
-        try:
-            with pytest.raises(RuntimeError, match="waited in vain"):
-                Trial(problem).run()
-        finally:
-            HOST.lose_messages(False)

@@ -1,8 +1,9 @@
 // The cuBLAS entry points that csrc/cuda/blas.cpp looks up, as cuBLAS documents them: column-major, and
-// strict about their arguments. A handle points at its math mode.
+// strict about their arguments.
 #include <algorithm>
 #include <vector>
 
+#include "cublas.h"
 #include "formats.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -71,7 +72,9 @@ EXPORT int cublasGemmStridedBatchedEx(void* handle, int op_a, int op_b, int m, i
     return INVALID_VALUE;
   }
   if (!is_supported(compute, a_type, b_type, c_type)) return NOT_SUPPORTED;
-  const int mode = *static_cast<int*>(handle);
+  const auto& [mode, stream, workspace, workspace_bytes] = *static_cast<BlasHandle*>(handle);
+  if (!workspace) return NOT_SUPPORTED;  // with the default one, bits might not repeat
+  std::fill_n(static_cast<char*>(workspace), workspace_bytes, 0);
   // cuBLAS would be free to add partial sums in 16 bits, so the twin refuses.
   if ((c_type == CUDA_R_16F || c_type == CUDA_R_16BF) && !(mode & DISALLOW_REDUCED_PRECISION_REDUCTION))
     return NOT_SUPPORTED;
@@ -101,13 +104,30 @@ EXPORT int cublasGemmEx(void* handle, int op_a, int op_b, int m, int n, int k, c
                                     beta, c, c_type, ldc, 0, 1, compute, algorithm);
 }
 
-EXPORT int cublasGetMathMode(void* handle, int* mode) {
-  *mode = *static_cast<int*>(handle);
+EXPORT int cublasGetMathMode(BlasHandle* handle, int* mode) {
+  *mode = handle->math_mode;
   return SUCCESS;
 }
 
-EXPORT int cublasSetMathMode(void* handle, int mode) {
-  *static_cast<int*>(handle) = mode;
+EXPORT int cublasSetMathMode(BlasHandle* handle, int mode) {
+  handle->math_mode = mode;
+  return SUCCESS;
+}
+
+EXPORT int cublasGetStream_v2(BlasHandle* handle, void** stream) {
+  *stream = handle->stream;
+  return SUCCESS;
+}
+
+EXPORT int cublasSetStream_v2(BlasHandle* handle, void* stream) {
+  *handle = {handle->math_mode, stream};
+  return SUCCESS;
+}
+
+EXPORT int cublasSetWorkspace_v2(BlasHandle* handle, void* workspace, size_t bytes) {
+  if (reinterpret_cast<uintptr_t>(workspace) % 256) return INVALID_VALUE;
+  handle->workspace = workspace;
+  handle->workspace_bytes = bytes;
   return SUCCESS;
 }
 

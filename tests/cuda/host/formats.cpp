@@ -1,5 +1,7 @@
 #include "formats.h"
 
+#include "machine.h"
+
 namespace fused_rnn::cuda::host {
 
 // "Matrix Fragments for mma.m16n8k16 with floating point type", and those for m16n8k8 with .tf32.
@@ -34,6 +36,7 @@ void multiply_fragments(void* const* lanes) {
       static_cast<Fragments*>(lanes[lane])->sums[i] += sum;
     }
   }
+  if (is_planted(Fault::wrong_sum)) static_cast<Fragments*>(lanes[0])->sums[0] += 0.25f;
 }
 
 }  // namespace fused_rnn::cuda::host

@@ -14,11 +14,20 @@ SMALL_HOPPER = {"architecture": 90, "multiprocessors": 8, "shared_bytes": 227 <<
 _cuda_backend.extension = cuda_on_host
 _autograd.is_watched = lambda: True  # or short calls would go around the ops, to the CPU kernels
 cuda_on_host.allow_schedules(os.environ.get("FUSED_RNN_CUDA_SCHEDULE") or "default")
-cuda_on_host.set_limits(**SMALL_HOPPER)
+cuda_on_host.insert_card(**SMALL_HOPPER)
 
 
 @pytest.fixture
 def set_limits():
-    """Changes some of the machine's limits for one test."""
-    yield lambda **limits: cuda_on_host.set_limits(**SMALL_HOPPER | limits)
-    cuda_on_host.set_limits(**SMALL_HOPPER)
+    """Inserts a new card for one test, with other limits if any are given."""
+    yield lambda **limits: cuda_on_host.insert_card(**SMALL_HOPPER | limits)
+    cuda_on_host.insert_card(**SMALL_HOPPER)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """In every test, each instance of a kernel must have run in a proof before it serves a call."""
+    before = cuda_on_host.count("unproved")
+    result = yield
+    assert cuda_on_host.count("unproved") <= before
+    return result

@@ -6,7 +6,6 @@
 #include <mutex>
 #include <random>
 #include <stdexcept>
-#include <utility>
 #include <vector>
 
 #include "fiber.h"
@@ -75,7 +74,7 @@ struct Group {
   Gate cluster_gate;
   std::vector<Message> in_flight;
   int unfinished = 0, ticks = 0;
-  bool loses_a_message = false;
+  Fault planted = Fault::none;
   bool progressed = false;
   const char* fault = nullptr;
 };
@@ -84,7 +83,6 @@ Group* group;
 Thread* current;
 std::deque<Thread> threads;  // kept between launches for their stacks
 std::minstd_rand chance;
-bool loses_messages = false;
 
 void open_if_full(Gate& gate) {
   if (gate.arrived == 0 || gate.arrived < gate.expected) return;
@@ -113,7 +111,8 @@ void thread_body() {
 }
 
 void post(const Message& message) {
-  if (!std::exchange(group->loses_a_message, false)) group->in_flight.push_back(message);
+  if (!is_planted(Fault::lost_message)) return group->in_flight.push_back(message);
+  group->planted = Fault::none;
 }
 
 void deliver_some(bool all) {
@@ -216,12 +215,12 @@ T* twin_in(Block& block, T* own) {
 
 }  // namespace
 
-void run(const void* entry, const Launch& shape, const void* params, const Limits& limits) {
+void run(const void* entry, const Launch& shape, const void* params, const Limits& limits, Fault planted) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   check_launch(shape, limits);
   Group running{reinterpret_cast<void (*)(const void*)>(const_cast<void*>(entry)), params};
-  running.loses_a_message = loses_messages;
+  running.planted = planted;
   group = &running;
   const int64_t blocks = shape.blocks_x * shape.blocks_y * shape.blocks_z;
   const int together = shape.cooperative ? int(blocks) : std::max(shape.cluster_size, 1);
@@ -229,10 +228,10 @@ void run(const void* entry, const Launch& shape, const void* params, const Limit
   for (int64_t done = 0; done < blocks; done += together) {
     run_group(running, shape, backwards ? blocks - together - done : done, together);
   }
-  if (running.fault) throw std::runtime_error(std::string("device-side assertion: ") + running.fault);
+  if (running.fault) throw DeviceError(std::string("device-side assertion: ") + running.fault);
 }
 
-void lose_messages(bool on) { loses_messages = on; }
+bool is_planted(Fault fault) { return group->planted == fault; }
 
 // A GPU would stop at the first.
 void fault(const char* message) {

@@ -8,11 +8,12 @@
 
 namespace fused_rnn::cuda::host {
 
-// Throws for a launch that a GPU with these limits would refuse, that deadlocks, or that calls `fault`.
-void run(const void* entry, const Launch& shape, const void* params, const Limits& limits);
+// What a test can plant in a launch: its first message between blocks is lost, or one sum of each mma is
+// wrong.
+enum class Fault { none, lost_message, wrong_sum };
 
-// A planted fault: while it is on, each launch loses its first message between blocks.
-void lose_messages(bool on);
+// Throws for a launch that a GPU with these limits would refuse, that deadlocks, or that calls `fault`.
+void run(const void* entry, const Launch& shape, const void* params, const Limits& limits, Fault planted);
 
 // The rest is for the running CUDA thread.
 struct Position {
@@ -21,6 +22,7 @@ struct Position {
 };
 extern const Position* position;
 
+bool is_planted(Fault fault);
 void fault(const char* message);
 // Time passes only while no thread can get on.
 int clock_ticks();

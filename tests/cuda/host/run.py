@@ -17,7 +17,10 @@ from torch.utils.cpp_extension import include_paths, library_paths
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
 BUILD = ROOT / "build" / "cuda_host"
-DEFAULT_TESTS = ["-q", "tests/cuda/test_cuda_schedules.py", "tests/cuda/test_cuda_planner.py"]
+DEFAULT_TESTS = [
+    "-q",
+    *(f"tests/cuda/test_cuda_{name}.py" for name in ("schedules", "planner", "proofs", "timing")),
+]
 
 # The sanitizer does not follow fibers from stack to stack, so it is told to leave stacks alone.
 SANITIZE = "-fsanitize=address,alignment,bounds,shift,signed-integer-overflow -fno-sanitize-recover"
