@@ -2,7 +2,7 @@
 
 python tools/compile_cuda.py [75 80 90]
 
-It needs nvcc and no GPU.
+It needs nvcc and no GPU. For sm_90 it also prints the instructions in a step; step_counts says how it counts.
 """
 
 import os
@@ -14,8 +14,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from step_counts import print_step_counts
+
 SOURCE = Path(__file__).resolve().parents[1] / "csrc"
-MUST_NOT_SPILL = {"persistent.cu", "tiled.cu"}
+TILE_KERNEL = "4cuda4tileI"  # in a mangled name
 REPORT = re.compile(
     r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill.*\n.*Used (\d+)"
 )
@@ -34,23 +36,22 @@ def check(source: Path, architecture: str, folder: str) -> bool:
     seconds = time.monotonic() - started
     print(f"sm_{architecture} {source.name}: {len(kernels)} kernels, {registers} registers, {seconds:.0f} s")
     # An array that the compiler could not keep in registers shows as a stack frame.
-    spilling = [name for name, stack, spilled, _ in kernels if int(stack) or int(spilled)]
-    if source.name not in MUST_NOT_SPILL:
-        return True
+    spilling = [
+        name for name, stack, spilled, _ in kernels if TILE_KERNEL in name and int(stack) + int(spilled)
+    ]
     for name in spilling:
         print(f"  FAILED: {name} uses local memory")
     return not spilling
 
 
 def main() -> int:
-    jobs = [
-        (source, name)
-        for name in sys.argv[1:] or ["75", "80", "90"]
-        for source in sorted(SOURCE.rglob("*.cu"))
-    ]
+    architectures = sys.argv[1:] or ["75", "80", "90"]
+    jobs = [(source, name) for name in architectures for source in sorted(SOURCE.rglob("*.cu"))]
     workers = int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(workers) as pool:
         passed = list(pool.map(lambda job: check(*job, folder), jobs))
+        if all(passed) and "90" in architectures:
+            print_step_counts(Path(folder))
     return 0 if all(passed) else 1
 
 

@@ -19,6 +19,7 @@ struct Limits {
   bool cooperative = false;
   int clusters[kMaxClusterSize + 1] = {};  // how many of each size run at once, at one block per SM
   int64_t chunk_bytes = 64 << 20;          // the gates of one chunk of time aim at this size
+  int64_t mailbox_bytes = 16 << 20;        // for one launch of the grid, so that they stay in L2
 };
 
 template <class Params>

@@ -25,8 +25,7 @@ constexpr double kInstruction = 3 / kCyclesPerMicrosecond;
 
 constexpr int kMaxTileRows = 64;
 constexpr int64_t kMaxTileHidden = 8192,
-                  kMaxTileBatch = 1 << 20;   // keeps the tile kernel's indices in 32 bits
-constexpr int64_t kMailboxBytes = 16 << 20;  // stays in L2
+                  kMaxTileBatch = 1 << 20;  // keeps the tile kernel's indices in 32 bits
 
 struct Candidate {
   Tiling tiling;
@@ -79,7 +78,7 @@ class Planner {
     if (is_persistent(schedule)) plan.launch_steps = plan.chunk_steps + 1;  // backward may add step -1
     if (schedule == Schedule::grid) {
       const int64_t step_bytes = plan.tiling.directions * problem_.batch * plan.operand_stride * element_;
-      plan.launch_steps = std::min(plan.launch_steps, 1 + kMailboxBytes / step_bytes);
+      plan.launch_steps = std::min(plan.launch_steps, 1 + limits_.mailbox_bytes / step_bytes);
     }
     return plan;
   }
@@ -193,7 +192,8 @@ class Planner {
   // Of one warp, without the product. `tiled` has no instance for plain layers.
   double instructions(const Tiling& tiling, int64_t pieces) const {
     double fixed = 50, round = 120 + (tiling.splits - 1) * (forward_ ? 1 + traits_.gates : 2);
-    if (element_ == 4 && forward_) round += 35;
+    if (element_ == 4 && forward_) round += 35;  // the finer activations
+    if (cell_rounds(tiling) > 1) round += 30;    // the state goes through memory
     if (tiling.schedule == Schedule::tiled) round += 150;
     if (tiling.schedule == Schedule::cluster) {
       fixed += 20;

@@ -8,6 +8,7 @@ import torch
 from accuracy import assert_accurate, assert_same_bits, distance
 from problems import CELLS, DTYPES, Problem, Trial, dtype_name, each_cell_with
 
+import fused_rnn
 from fused_rnn import _cuda_backend, _native, _schema
 
 HOST = sys.modules.get("cuda_on_host")
@@ -24,7 +25,8 @@ TILE_CELLS = {
     "rnn_relu": _schema.RNN_RELU,
 }
 TILE_FEATURES = [
-    "no_state final_loss",
+    "no_state final_loss",  # these two are plain, and have instances of their own
+    "bidirectional strided recompute",
     "packed bidirectional recompute recurrent_dropout",
     "lengths reset return_states bidirectional zoneout strided",
     "stacked no_bias batch_first frozen zoneout eval",
@@ -122,10 +124,49 @@ def test_tiles_at_awkward_sizes(schedule, batch, hidden, dtype, gpu):
         hidden = max(hidden, 17)  # two blocks
     if schedule != "tiled" and dtype == torch.float32:
         hidden = min(hidden, 200)
-    for cell in ("lstm", "gru"):
-        check(
-            schedule, Problem(cell, frozenset({"bidirectional", "lengths"}), 4, batch, 3, hidden, dtype), gpu
-        )
+    with_lengths, plain = ("lstm", "gru") if dtype == torch.float16 else ("gru", "lstm")
+    problem = Problem(plain, frozenset({"bidirectional"}), 4, batch, 3, hidden, dtype)
+    check(schedule, problem, gpu)
+    check(schedule, problem.using(cell=with_lengths).adding("lengths"), gpu)
+
+
+@host_only
+@pytest.mark.parametrize("features", ["bidirectional", "bidirectional packed"])
+@pytest.mark.parametrize(
+    ("schedule", "limits"),
+    [
+        ("block", {"multiprocessors": 2}),
+        ("cluster", {"multiprocessors": 4}),
+        ("grid", {"multiprocessors": 4, "shared_bytes": 24 << 10}),  # several ranges, the last one short
+        ("grid", {"mailbox_bytes": 1}),  # a launch for each step, and for step -1
+    ],
+)
+def test_a_thread_keeps_its_rows_across_chunks(schedule, limits, features, gpu, set_limits):
+    set_limits(chunk_bytes=1, **limits)
+    check(schedule, Problem("lstm", frozenset(features.split()), 17, 37, 3, 21, torch.float16), gpu)
+
+
+@host_only
+def test_a_large_operand_takes_several_polls(gpu, set_limits):
+    set_limits(multiprocessors=2)
+    check("grid", Problem("lstm", frozenset(), 3, 64, 3, 160, torch.float16), gpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=dtype_name)
+def test_coarse_activations_add_little_to_a_rounding(dtype, gpu):
+    """c' = f*c + i*g is a sigmoid where c = 1 and g = 0, and a tanh where c = 0 and i = 1."""
+    x = torch.logspace(-4, 1, 1000).to(gpu, dtype)
+    x = torch.cat([x, -x, x.new_tensor([-6e4, 6e4])])
+    weights = {"weight_hh_l0": x.new_zeros(4, 1), "bias_hh_l0": x.new_zeros(4)}
+    weights["bias_ih_l0"] = x.new_tensor([50, 0, 0, 0])
+    for gate, c, exact in [(1, 1.0, torch.sigmoid), (2, 0.0, torch.tanh)]:
+        weights["weight_ih_l0"] = torch.eye(4)[:, gate, None].to(x)
+        state = x.new_full((1, len(x), 1), c)
+        with forced("block", Problem("lstm", frozenset(), 1, len(x), 1, 1, dtype)), torch.no_grad():
+            y = fused_rnn.functional.lstm(x.view(1, -1, 1), weights, (state, state))[1][1].flatten()
+        expected = exact(x.double())
+        rounding = (expected.to(dtype).double() - expected).abs()
+        assert ((y.double() - expected).abs() <= rounding + 2 * 4e-5 * expected.abs()).all()
 
 
 @host_only

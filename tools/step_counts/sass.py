@@ -68,7 +68,9 @@ def signed(value: int) -> int:
 
 
 def truth_table(table: int, a: int, b: int, c: int) -> int:
-    terms = ((a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in range(8) if table >> i & 1)
+    terms = (
+        (a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in range(8) if table >> i & 1
+    )
     return sum(term & WORD for term in terms)
 
 
@@ -77,7 +79,15 @@ class Thread:
 
     def __init__(self, index: int, parameters: bytes) -> None:
         self.constants = bytes(PARAMETERS_AT) + parameters
-        self.known = {"RZ": 0, "URZ": 0, "SRZ": 0, "PT": 1, "UPT": 1, "SR_TID.X": index, "SR_LANEID": index % 32}
+        self.known = {
+            "RZ": 0,
+            "URZ": 0,
+            "SRZ": 0,
+            "PT": 1,
+            "UPT": 1,
+            "SR_TID.X": index,
+            "SR_LANEID": index % 32,
+        }
         self.known |= {f"SR_CTAID.{axis}": 0 for axis in "XYZ"} | {"SR_CgaCtaId": 0}
         self.causes: dict[str, str] = {}
 
@@ -143,16 +153,22 @@ class Thread:
 
     def read_pair(self, operand: str) -> int:
         register = REGISTER.fullmatch(operand)
-        return self.read(operand) | (self.read(f"{register[1]}{int(register[2]) + 1}") << 32 if register else 0)
+        return self.read(operand) | (
+            self.read(f"{register[1]}{int(register[2]) + 1}") << 32 if register else 0
+        )
 
     def integers(self, modifiers: list[str], *operands: str) -> list[int]:
-        return [self.read(operand) if "U32" in modifiers else signed(self.read(operand)) for operand in operands]
+        return [
+            self.read(operand) if "U32" in modifiers else signed(self.read(operand)) for operand in operands
+        ]
 
     def ldc(self, modifiers, source):
         if not source.startswith("c[0x0]"):
             return []
         at = sum(signed(self.read(term)) for term in source[7:-1].split("+"))
-        size = 8 if "64" in modifiers else 1 if {"U8", "S8"} & {*modifiers} else 2 if "U16" in modifiers else 4
+        size = (
+            8 if "64" in modifiers else 1 if {"U8", "S8"} & {*modifiers} else 2 if "U16" in modifiers else 4
+        )
         return [int.from_bytes(self.constants[at : at + size], "little")]
 
     def mov(self, modifiers, source, *_):
@@ -221,7 +237,9 @@ class Thread:
 
     def isetp(self, modifiers, a, b, other, low_words=None):
         left, right = self.integers(modifiers, a, b)
-        holds = self.read(low_words) if low_words and left == right else COMPARISONS[modifiers[0]](left, right)
+        holds = (
+            self.read(low_words) if low_words and left == right else COMPARISONS[modifiers[0]](left, right)
+        )
         join = next(JOINS[name] for name in modifiers if name in JOINS)
         return [join(bool(holds), self.read(other)), join(not holds, self.read(other))]
 
@@ -241,4 +259,8 @@ class Thread:
     def prmt(self, modifiers, a, selector, b):
         source = (self.read(b) << 32 | self.read(a)).to_bytes(8, "little")
         digits = (self.read(selector) >> 4 * i & 15 for i in range(4))
-        return [int.from_bytes(bytes(source[d] if d < 8 else 255 * (source[d - 8] >> 7) for d in digits), "little")]
+        return [
+            int.from_bytes(
+                bytes(source[d] if d < 8 else 255 * (source[d - 8] >> 7) for d in digits), "little"
+            )
+        ]

@@ -34,9 +34,10 @@ void tile(FUSED_PARAMS(typename Work::Params) p) {
   using T = typename Work::Storage;
   constexpr bool kPersistent = Served != only(Schedule::tiled);
   constexpr bool kRanges = Served & (only(Schedule::tiled) | only(Schedule::grid));  // several in a team
+  require_architecture(Served == only(Schedule::cluster) ? 90 : kDTypeOf<T> == DType::bfloat16 ? 80 : 75);
   const Seat seat(p);
   const auto& track = p.tracks[seat.direction];
-  const TileProduct<T, Work::kPass, Work::kGates, kPersistent ? held_slabs(Work::kGates) : 0> product(
+  TileProduct<T, Work::kPass, Work::kGates, kPersistent ? held_slabs(Work::kGates) : 0> product(
       p.tiling, track.packed_weights, seat.member, seat.tile_unit);
   TileExchange<T, Work::kOperandPanels, Served> exchange(p, track, seat);
   const Work work(p, seat);
@@ -44,9 +45,12 @@ void tile(FUSED_PARAMS(typename Work::Params) p) {
   Walk<typename Work::Params, Work::kPlain, kPersistent> walk(p, seat);
   const bool works = walk.first_row < walk.end_row;
 
+  // In this order the loop begins as it goes on, with only the cell's loads under way. The assembler then
+  // waits for them where they are used, and not at the top of each step.
+  product.settle();
+  exchange.open();
   typename Work::Loaded loaded{};
   if (works) work.load(walk, loaded);
-  exchange.open();
   if constexpr (!kPersistent) {
     wait_for_previous_launch();
     if (p.has_successor) let_next_launch_start();

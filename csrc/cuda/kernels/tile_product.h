@@ -55,6 +55,15 @@ class TileProduct {
     }
   }
 
+  // Waits for the held weights, by using them. Otherwise the first product of every step would have to, and
+  // would wait for the cell's loads too, since the hardware counts them together.
+  FUSED_DEVICE void settle() {
+    const uint32_t zero = unsigned(tiling_.depth) >> 31;
+    FUSED_UNROLL
+    for (int i = 0; i < Held * Panels * 8; ++i)
+      held_[i / 8 / Panels][i / 8 % Panels][i / 4 % 2].word[i % 4] ^= zero;
+  }
+
   // Over all the rows that a range may have. Those that it lacks hold older data, and no cell collects them.
   FUSED_DEVICE void multiply(const Piece* operand) const {
     const char* own = reinterpret_cast<const char*>(operand) + first_byte_;
@@ -207,7 +216,7 @@ class TileProduct {
   int first_byte_;         // that the lane reads of an operand
   int rows_left_;          // from the row of `stored_` on
   int tiles_;              // of eight rows; none in a warp that has no share
-  Slab held_[Held ? Held : 1];
+  Slab held_[Held ? Held : 1] = {};
 };
 
 }  // namespace fused_rnn::cuda

@@ -80,28 +80,18 @@ FUSED_DEVICE void expect_bytes(Barrier* barrier, int bytes) {
                : "memory");
 }
 
-#define FUSED_TRY_WAIT(order, fence)                                                      \
-  asm volatile(                                                                           \
-      "{ .reg .pred p;\n"                                                                 \
-      "  mbarrier.try_wait.parity." order ".cluster.shared::cta.b64 p, [%1], %2;\n" fence \
-      "  selp.b32 %0, 1, 0, p; }"                                                         \
-      : "=r"(ended)                                                                       \
-      : "r"(shared_address(barrier)), "r"(parity)                                         \
-      : "memory")
-
-// Whether the latest phase of this parity has ended. If so, its bytes are visible. A whole acquire would
-// empty L1 as well, but CUDA has the fence for shared memory alone only from 12.8 on.
+// Whether the latest phase of this parity has ended. If so, its bytes are visible.
 FUSED_DEVICE bool phase_ended(Barrier* barrier, int parity) {
   uint32_t ended;
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  FUSED_TRY_WAIT("relaxed", "  fence.acquire.sync_restrict::shared::cluster.cluster;\n");
-#else
-  FUSED_TRY_WAIT("acquire", "");
-#endif
+  asm volatile(
+      "{ .reg .pred p;\n"
+      "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;\n"
+      "  selp.b32 %0, 1, 0, p; }"
+      : "=r"(ended)
+      : "r"(shared_address(barrier)), "r"(parity)
+      : "memory");
   return ended;
 }
-
-#undef FUSED_TRY_WAIT
 
 FUSED_DEVICE uint32_t address_in_block(int rank, const void* own) {
   uint32_t address;

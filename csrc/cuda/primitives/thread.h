@@ -20,6 +20,15 @@
 
 namespace fused_rnn::cuda {
 
+// Ends a kernel that needs a later architecture, so that the rest of it is not compiled.
+FUSED_DEVICE void require_architecture(int oldest) {
+#ifdef __CUDA_ARCH__
+  if (__CUDA_ARCH__ >= 10 * oldest) return;
+  __trap();
+  __builtin_unreachable();
+#endif
+}
+
 FUSED_DEVICE int thread_index() { return threadIdx.x; }
 FUSED_DEVICE int thread_count() { return blockDim.x; }
 FUSED_DEVICE int block_x() { return blockIdx.x; }

@@ -155,8 +155,10 @@ struct HostBackend : CudaBackend<HostGpu> {
 };
 
 // Nothing has been proved or timed on it.
-void insert_card(int architecture, int multiprocessors, int shared_bytes, int64_t chunk_bytes) {
-  card = {card.number + 1, {architecture, multiprocessors, shared_bytes, true, {}, chunk_bytes}};
+void insert_card(int architecture, int multiprocessors, int shared_bytes, int64_t chunk_bytes,
+                 int64_t mailbox_bytes) {
+  card = {card.number + 1,
+          {architecture, multiprocessors, shared_bytes, true, {}, chunk_bytes, mailbox_bytes}};
   for (int size = 1; size <= cuda::kMaxClusterSize && architecture >= 90; ++size) {
     card.limits.clusters[size] = multiprocessors / size;
   }
@@ -180,7 +182,7 @@ STABLE_TORCH_LIBRARY_IMPL(fused_rnn, CPU, library) {
 PYBIND11_MODULE(cuda_on_host, module) {
   using pybind11::arg;
   module.def("insert_card", insert_card, arg("architecture"), arg("multiprocessors"), arg("shared_bytes"),
-             arg("chunk_bytes"));
+             arg("chunk_bytes"), arg("mailbox_bytes") = cuda::Limits{}.mailbox_bytes);
   module.def("allow_tf32", [](bool allowed) { allow_tf32 = allowed; });
   module.def("plant", plant, arg("fault"), arg("kind") = "");
   module.def("set_capturing", [](bool capturing) { card.is_capturing = capturing; });

@@ -13,6 +13,7 @@
 
 namespace fused_rnn::cuda {
 
+inline void require_architecture(int) {}
 inline int thread_index() { return host::position->thread; }
 inline int thread_count() { return host::position->threads; }
 inline int block_x() { return host::position->block_x; }
