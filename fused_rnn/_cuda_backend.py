@@ -68,7 +68,7 @@ def plan(spec: _native._C.Spec, steps: int, batch: int, flags: int, backward: bo
 
 
 def verdict(schedule: str, device: int) -> tuple[int, str]:
-    """How many proofs the schedule has passed on the device so far, and its first failure if it has had one."""
+    """How many proofs the schedule has passed on the device so far, and its first failure, if any."""
     return extension.verdict(device, SCHEDULES.index(schedule))
 
 

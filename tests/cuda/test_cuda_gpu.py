@@ -1,5 +1,6 @@
 """What only a GPU can show: streams, graphs, synchronisation, real sizes, and the hardware's memory order."""
 
+import json
 import subprocess
 import sys
 
@@ -168,7 +169,8 @@ def test_proofs_leave_the_generators_and_the_memory_as_they_were():
 import torch, fused_rnn
 layer, input = fused_rnn.GRU(4, 32).cuda().requires_grad_(False), torch.randn(9, 2, 4, device="cuda")
 input[0] @ input[0].T  # torch keeps a workspace
-state = lambda: [torch.get_rng_state().tolist(), torch.cuda.get_rng_state().tolist(), torch.cuda.memory_allocated()]
+def state():
+    return torch.get_rng_state().tolist(), torch.cuda.get_rng_state().tolist(), torch.cuda.memory_allocated()
 before = state()
 layer(input)
 assert fused_rnn._cuda_backend.verdict("block", 0) == (1, "")
@@ -188,3 +190,21 @@ def test_explain_names_the_schedule():
         text = fused_rnn.explain(fused_rnn.GRU(4, 32).cuda(), torch.zeros(9, 2, 4, device="cuda"))
     assert "forward block:" in text
     assert "backward block:" in text
+
+
+def test_the_sweep_has_a_row_for_each_pass_that_a_schedule_can_run():
+    command = [
+        sys.executable,
+        "-m",
+        "bench.cuda_sweep",
+        "--dtype",
+        "float16",
+        "--cell",
+        "GRU",
+        "--batch",
+        "4",
+    ]
+    lines = subprocess.check_output([*command, "--hidden", "64", "256", "--schedule", "block"], text=True)
+    rows = [json.loads(line) for line in lines.splitlines()]
+    assert [(row["hidden"], row["pass"]) for row in rows] == [(64, "forward"), (64, "backward")]
+    assert all(row["estimated_ns"] > 0 and "measured_ns" in row for row in rows)
