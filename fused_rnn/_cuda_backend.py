@@ -106,8 +106,4 @@ def status() -> str:
     return f"built for {extension.build}; {_schedule} schedule; {', '.join(cards) or 'no GPU found'}"
 
 
-if extension is None:
-    _library = torch.library.Library("fused_rnn", "IMPL")
-    _library.impl("forward", _refuse, "CUDA")
-    _library.impl("backward", _refuse, "CUDA")
 _allow(os.environ.get("FUSED_RNN_CUDA_SCHEDULE") or "default")

@@ -7,7 +7,6 @@
 #include <atomic>
 
 #include "binding/ops.h"
-#include "cuda/record.h"
 #include "cuda/scheduler.h"
 
 namespace fused_rnn::binding {
@@ -40,7 +39,7 @@ inline cuda::Settings current_settings(int64_t steps) {
 template <class Gpu>
 class CudaBackend {
  public:
-  static int64_t record_bytes(const Spec& spec) { return cuda::record_bytes(spec); }
+  static constexpr bool kIsCuda = true;
 
   explicit CudaBackend(const Tensor& input)
       : gpu_(input.get_device_index()), scheduler_(Gpu::scheduler(input.get_device_index())) {}

@@ -6,7 +6,6 @@
 namespace fused_rnn {
 
 struct HostKernels {
-  int64_t (*record_bytes)(const Spec&);
   void (*forward)(const Layer&);
   void (*backward)(const Layer&, const LayerGradients&);
 };

@@ -50,16 +50,12 @@ Plans stepwise_plans(const Device& device, const Sample& sample) {
   return {plan(Pass::forward), plan(Pass::backward)};
 }
 
-Results run_stepwise(Device& device, const Variant& variant) {
-  const Sample sample(variant, record_bytes, &device);
-  return run(device, sample, stepwise_plans(device, sample));
-}
-
-// Teams of several blocks come first, since the exchange between them is most in need of a proof.
+// Teams of several blocks come first, since the exchange between them is most in need of a proof. With at
+// least four rows to a team, the last team is part empty.
 std::optional<Plan> most_alike(const std::vector<Plan>& plans, const Plan& model) {
   const auto distance = [&](const Plan& plan) {
     return std::tuple(plan.tiling.members == 1, std::abs(plan.tiling.unit_bits - model.tiling.unit_bits),
-                      std::abs(plan.tiling.rows - model.tiling.rows));
+                      std::abs(plan.tiling.rows - std::max(model.tiling.rows, 4)));
   };
   if (plans.empty()) return {};
   return std::ranges::min(plans, {}, distance);
@@ -88,35 +84,36 @@ class StallFlag {
 
 }  // namespace
 
-std::string prove_stepwise(Device& device, const Variant& variant, const HostKernels& cpu) {
+Proof prove_stepwise(Device& device, const Variant& variant, const HostKernels& cpu) {
   Variant exact = variant;
   exact.dtype = DType::float64;
   exact.tf32 = false;
-  const Sample sample(exact, cpu.record_bytes, nullptr);
-  cpu.forward(sample.layer);
-  if (variant.saving != Saving::nothing) cpu.backward(sample.backward_layer, sample.gradients);
-  return compare(run_stepwise(device, variant), sample.results(), "the CPU", variant);
+  const Sample on_cpu(exact, nullptr), sample(variant, &device);
+  cpu.forward(on_cpu.layer);
+  if (variant.saving != Saving::nothing) cpu.backward(on_cpu.backward_layer, on_cpu.gradients);
+  const Results results = run(device, sample, stepwise_plans(device, sample));
+  return {compare(results, on_cpu.results(), "the CPU", variant), results};
 }
 
 // The other pass stays stepwise. After a forward pass it checks what that has saved.
-std::optional<std::string> prove_tiles(Device& device, const Variant& variant, Pass pass, const Plan& plan) {
-  const Sample sample(variant, record_bytes, &device);
+std::optional<Proof> prove_tiles(Device& device, const Variant& variant, Pass pass, const Plan& plan,
+                                 const Proof& stepwise) {
+  const Sample sample(variant, &device);
   const std::optional<Plan> tested = most_alike(
       ranked_plans(problem_of(sample.layer), pass, device.limits(), only(plan.tiling.schedule)), plan);
   if (!tested) return {};
   Plans plans = stepwise_plans(device, sample);
   (pass == Pass::forward ? plans.forward : plans.backward) = *tested;
 
-  const Results expected = run_stepwise(device, variant);
   const StallFlag stall(device);
   std::string fault;
   try {
-    fault = compare(run(device, sample, plans), expected, "stepwise", variant);
+    fault = compare(run(device, sample, plans), stepwise.results, "stepwise", variant);
     if (stall.is_set()) fault = "a block waited in vain for another";
   } catch (const DeviceError& error) {
     fault = error.what();
   }
-  return fault.empty() ? fault : fault + ", on the plan " + describe(*tested);
+  return Proof{fault.empty() ? fault : fault + ", on the plan " + describe(*tested)};
 }
 
 }  // namespace fused_rnn::cuda

@@ -11,7 +11,7 @@ namespace fused_rnn::cuda {
 
 // What a sample has in common with the calls that it stands for: all that can select a kernel.
 struct Variant {
-  CellKind cell;
+  int cell;
   DType dtype;
   Saving saving;
   bool tf32, projection, peephole, layer_norm, packed, lengths, reset, dropout, zoneout, states;
@@ -31,7 +31,7 @@ class Sample {
   };
 
   // In the device's memory, or without one in the host's. Every dtype gets exactly the same values.
-  Sample(const Variant& variant, int64_t (*record_bytes)(const Spec&), Device* device);
+  Sample(const Variant& variant, Device* device);
 
   // Waits for the device. What no kernel has written is a NaN. Gradients are among them if the variant saves.
   std::vector<Result> results() const;

@@ -15,6 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fused_rnn import __main__ as command
 from fused_rnn import _cuda_backend
 from fused_rnn._cuda_backend import SCHEDULES, force_schedule, verdict
+from fused_rnn._export import standard
+from fused_rnn._ops import router
 
 HOST = sys.modules.get("cuda_on_host")
 pytestmark = pytest.mark.skipif(not HOST, reason="needs the host build")
@@ -60,7 +62,7 @@ def test_a_faulty_schedule_is_switched_off_with_one_warning(schedule, fault, sym
             output.sum().backward() if backward else trial.forward()
     message = str(caught[0].message)
     assert f"schedule '{schedule}' failed on the host twin" in message
-    assert f"{'backward' if backward else 'forward'} pass of a float16 LSTM (training)" in message
+    assert f"{'backward' if backward else 'forward'} pass of a float16 lstm (training)" in message
     assert re.search(symptom, message)
     assert verdict(schedule, 0)[1] in message
     assert sum(f"'{schedule}'" in str(warning.message) for warning in caught) == 1
@@ -117,11 +119,20 @@ def test_wrong_stepwise_results_are_an_error_and_make_the_device_unusable(monkey
     HOST.plant("wrong_product")
     for _ in range(2):
         with pytest.raises(
-            RuntimeError, match=r"wrong results on the host twin.*float16 LSTM.*the CPU gives"
+            RuntimeError, match=r"wrong results on the host twin.*float16 lstm.*the CPU gives"
         ):
             infer()
     assert HOST.count("calls") == 0
     assert "wrong results" in _cuda_backend.why_unusable(card)
+
+
+def test_a_module_whose_stepwise_proof_fails_runs_on_torchs_op(monkeypatch):
+    for module in (router, standard):  # which would not ask about the twin's CPU tensors
+        monkeypatch.setattr(module, "why_no_kernels", lambda _: verdict("stepwise", 0)[1])
+    trial = Trial(PROBLEM.using(dtype=torch.float32))
+    HOST.plant("wrong_product")
+    with pytest.warns(UserWarning, match="without its kernels: the CUDA kernels give wrong results"):
+        assert_same_bits(trial.run(), trial.run("torch"))
 
 
 def test_running_out_of_memory_is_no_verdict():
