@@ -68,7 +68,7 @@ def plan(spec: _native._C.Spec, steps: int, batch: int, flags: int, backward: bo
 
 
 def verdict(schedule: str, device: int) -> tuple[int, str]:
-    """How many proofs the schedule has passed on the device so far, and its first failure if it has had one."""
+    """How many proofs the schedule has passed on the device so far, and its first failure, if any."""
     return extension.verdict(device, SCHEDULES.index(schedule))
 
 
@@ -106,8 +106,4 @@ def status() -> str:
     return f"built for {extension.build}; {_schedule} schedule; {', '.join(cards) or 'no GPU found'}"
 
 
-if extension is None:
-    _library = torch.library.Library("fused_rnn", "IMPL")
-    _library.impl("forward", _refuse, "CUDA")
-    _library.impl("backward", _refuse, "CUDA")
 _allow(os.environ.get("FUSED_RNN_CUDA_SCHEDULE") or "default")

@@ -101,7 +101,8 @@ class TorchGpu final : public cuda::Device {
   bool is_capturing() override { return cuda::runtime::is_capturing(stream_); }
 
   std::shared_ptr<void> hold(int64_t bytes) override {
-    const auto tensor = std::make_shared<Tensor>(binding::allocate(Shape{bytes}, Element::byte, index_));
+    const auto tensor =
+        std::make_shared<Tensor>(binding::allocate(Array::dense({bytes}, Element::byte, index_)));
     return {tensor, tensor->data_ptr()};
   }
 
@@ -123,7 +124,7 @@ class TorchGpu final : public cuda::Device {
 
   char* new_tensor(int64_t bytes) {
     return static_cast<char*>(
-        tensors_.emplace_back(binding::allocate(Shape{bytes}, Element::byte, index_)).data_ptr());
+        tensors_.emplace_back(binding::allocate(Array::dense({bytes}, Element::byte, index_))).data_ptr());
   }
 
   const int index_;

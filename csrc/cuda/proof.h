@@ -9,12 +9,16 @@
 
 namespace fused_rnn::cuda {
 
-// Both return what went wrong, which is empty if nothing did.
+struct Proof {
+  std::string failure;                  // empty if it passed
+  std::vector<Sample::Result> results;  // of stepwise, for the other schedules' proofs
+};
 
 // Against the CPU kernels in float64, in both passes if the variant saves.
-std::string prove_stepwise(Device& device, const Variant& variant, const HostKernels& cpu);
+Proof prove_stepwise(Device& device, const Variant& variant, const HostKernels& cpu);
 
 // One pass against stepwise, on the tiling that is most like the plan's. Nothing, if none fits the sample.
-std::optional<std::string> prove_tiles(Device& device, const Variant& variant, Pass pass, const Plan& plan);
+std::optional<Proof> prove_tiles(Device& device, const Variant& variant, Pass pass, const Plan& plan,
+                                 const Proof& stepwise);
 
 }  // namespace fused_rnn::cuda

@@ -4,7 +4,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "cells/cells.h"
+#include "cells/record.h"
+#include "cells/weights.h"
 
 namespace fused_rnn::cuda {
 namespace {
@@ -12,6 +13,8 @@ namespace {
 // Enough steps for both phases of both of a cluster's barriers, and enough units for three blocks, the last
 // of them part empty. Any schedule that can hold some layer on a device can hold this one.
 constexpr int64_t kSteps = 6, kBatch = 11, kInputs = 12, kHidden = 40, kProjected = 24;
+
+constexpr const char* kStateNames[kMostStates] = {"h", "c"};
 
 // Every dtype must hold the value exactly, as a normal number or zero.
 void encode(double value, DType dtype, char* to) {
@@ -37,11 +40,19 @@ double decode(const char* from, DType dtype) {
   return (bits >> 15 ? -1 : 1) * std::ldexp(exponent ? 1024 + fraction : 2 * fraction, exponent - 25);
 }
 
+std::string cell_name(int cell) {
+  std::string name;
+  for_cells([&](int number, const auto& row) {
+    if (number == cell) name = row.name;
+  });
+  return name;
+}
+
 }  // namespace
 
 Variant variant_of(const Layer& layer, const LayerGradients* gradients) {
   const Spec& spec = layer.spec;
-  const auto has_states = [](const auto& holder) { return holder.h_states || holder.c_states; };
+  const auto has_states = [](const auto& holder) { return holder.history[kH] || holder.history[kC]; };
   return {.cell = spec.cell,
           .dtype = spec.dtype,
           .saving = layer.saving,
@@ -58,10 +69,9 @@ Variant variant_of(const Layer& layer, const LayerGradients* gradients) {
 }
 
 std::string describe(const Variant& variant) {
-  const char* cells[] = {"tanh RNN", "ReLU RNN", "LSTM", "GRU", "reset-before GRU"};
   const char* dtypes[] = {"float32", "float64", "bfloat16", "float16"};
   const char* savings[] = {"inference", "training", "training, recompute"};
-  std::string text = std::string(dtypes[int(variant.dtype)]) + " " + cells[int(variant.cell)] + " (" +
+  std::string text = std::string(dtypes[int(variant.dtype)]) + " " + cell_name(variant.cell) + " (" +
                      savings[int(variant.saving)];
   for (const auto& [present, name] : {std::pair{variant.tf32, "TF32"},
                                       {variant.projection, "proj_size"},
@@ -95,18 +105,17 @@ T* Sample::place(const std::vector<T>& values) {
 template <class Holder, class Make>
 void Sample::make_results(const Variant& variant, Holder& holder, Make make) {
   const Spec& spec = layer.spec;
-  const bool has_c = traits_of(spec).has_c;
   holder.output = make("output", kOverTime, spec.output_size);
-  holder.h_n = make("h_n", kBatch, spec.output_size);
-  if (has_c) holder.c_n = make("c_n", kBatch, kHidden);
-  if (variant.states) holder.h_states = make("h_states", kOverTime, spec.output_size);
-  if (variant.states && has_c) holder.c_states = make("c_states", kOverTime, kHidden);
+  for (int s = 0; s < traits_of(spec).states; ++s) {
+    holder.final[s] = make(std::string(kStateNames[s]) + "_n", kBatch, spec.width_of(s));
+    if (variant.states)
+      holder.history[s] = make(std::string("each step's ") + kStateNames[s], kOverTime, spec.width_of(s));
+  }
 }
 
-Sample::Sample(const Variant& variant, int64_t (*record_bytes)(const Spec&), Device* device)
-    : device_(device) {
+Sample::Sample(const Variant& variant, Device* device) : device_(device) {
   // At ReLU's kink a rounding would change the gradient. One input of 1 or -1 keeps every unit clear of it.
-  const bool is_relu = variant.cell == CellKind::rnn_relu;
+  const bool is_relu = cell_name(variant.cell) == "rnn_relu";
   const Spec spec = layer.spec = {.cell = variant.cell,
                                   .dtype = variant.dtype,
                                   .directions = 2,
@@ -123,27 +132,33 @@ Sample::Sample(const Variant& variant, int64_t (*record_bytes)(const Spec&), Dev
   make_sequence(variant);
   layer.input = random(kOverTime, spec.input_size, 1, is_relu);
   const bool saves = variant.saving != Saving::nothing;
+  const RecordFormat format = device ? cuda_record(spec.dtype) : cpu_record(spec.dtype);
+  const int64_t tokens = layer.sequence.tokens;
+  const int64_t saved_bytes = variant.saving == Saving::checkpoints
+                                  ? checkpoint_bytes(spec, kBatch, tokens)
+                                  : tokens * record_layout(spec, traits_of(spec), format).size;
   for (Direction& direction : layer.directions) {
     make_arguments(variant, direction);
-    // Checkpoints take less room than records.
-    if (saves) direction.saved = place(std::vector<char>(kSteps * kBatch * record_bytes(spec), -1));
+    if (saves) direction.saved = place(std::vector<char>(saved_bytes, -1));
   }
   backward_layer = layer;
 
   for (int d = 0; d < spec.directions; ++d) {
     const std::string of = d ? " in reverse" : "";
-    make_results(variant, layer.directions[d], [&](const char* name, int64_t rows, int64_t width) {
+    make_results(variant, layer.directions[d], [&](const std::string& name, int64_t rows, int64_t width) {
       return output(name + of, rows, width, spec.dtype);
     });
     if (!saves) continue;
     DirectionGradients& own = gradients.directions[d];
     make_results(variant, own,
-                 [&](const char*, int64_t rows, int64_t width) { return random(rows, width, 1); });
-    own.h0 = output("the gradient of h0" + of, kBatch, spec.output_size, spec.dtype);
-    if (own.c_n) own.c0 = output("the gradient of c0" + of, kBatch, kHidden, spec.dtype);
+                 [&](const std::string&, int64_t rows, int64_t width) { return random(rows, width, 1); });
+    for (int s = 0; s < traits_of(spec).states; ++s) {
+      const std::string name = std::string("the gradient of ") + kStateNames[s] + "0" + of;
+      own.initial[s] = output(name, kBatch, spec.width_of(s), spec.dtype);
+    }
     for (int w = 0; w < kWeightCount; ++w) {
       const WeightShape shape = weight_shape(spec, traits_of(spec), w);
-      const std::string name = "the gradient of weight " + std::to_string(w) + of;
+      const std::string name = std::string("the gradient of ") + kWeights[w].name + of;
       if (shape.rows) own.weights[w] = output(name, shape.rows, shape.columns, real_of(spec.dtype)).data;
     }
   }
@@ -169,15 +184,14 @@ void Sample::make_sequence(const Variant& variant) {
 
 void Sample::make_arguments(const Variant& variant, Direction& direction) {
   const Spec& spec = layer.spec;
-  const bool is_relu = spec.cell == CellKind::rnn_relu;
+  const bool is_relu = cell_name(spec.cell) == "rnn_relu";
   for (int w = 0; w < kWeightCount; ++w) {
     const WeightShape shape = weight_shape(spec, traits_of(spec), w);
     const double scale = w == kWeightIh || w >= kPeephole ? 1 : is_relu ? 0.0625 : 0.25;
     if (shape.rows)
       direction.weights[w] = random(shape.rows, shape.columns, scale, is_relu && w == kWeightIh);
   }
-  direction.h0 = random(kBatch, spec.output_size, 1);
-  if (traits_of(spec).has_c) direction.c0 = random(kBatch, kHidden, 1);
+  for (int s = 0; s < traits_of(spec).states; ++s) direction.initial[s] = random(kBatch, spec.width_of(s), 1);
   if (variant.zoneout) direction.zoneout_seed = place(std::vector<int64_t>{int64_t(chance_())});
   if (!variant.dropout) return;
   const DType real = real_of(spec.dtype);

@@ -65,34 +65,33 @@ Plan Scheduler::proved_plan(const Request& request) {
 // A capture cannot wait for a proof. Stepwise then serves without one.
 bool Scheduler::is_proved(const Request& request, const Plan& plan) {
   const Schedule schedule = plan.tiling.schedule;
-  if (schedule == Schedule::stepwise) return require_stepwise(request), true;
   const ProofKey key{request.variant, request.pass, schedule};
-  if (const auto known = find(proofs_, key)) return known->empty();
-  if (request.device.is_capturing()) return false;
+  const Proof* stepwise = require_stepwise(request);
+  if (schedule == Schedule::stepwise) return true;
+  if (const Proof* known = find(proofs_, key)) return known->failure.empty();
+  if (!stepwise || request.device.is_capturing()) return false;
 
-  require_stepwise(request);
-  const auto fault = prove_tiles(request.device, request.variant, request.pass, plan);
-  if (fault && !fault->empty()) {
-    switch_off(request, schedule, *fault);
-  } else {
-    record(key, fault.value_or("no tiling fits the sample"));
-  }
-  return fault == "";
+  const auto proof = prove_tiles(request.device, request.variant, request.pass, plan, *stepwise);
+  if (proof && !proof->failure.empty()) switch_off(request, schedule, proof->failure);
+  return record(key, proof.value_or(Proof{"no tiling fits the sample"})).failure.empty();
 }
 
-void Scheduler::require_stepwise(const Request& request) {
+// Throws if it has failed. Null if a capture has kept it from being made.
+const Proof* Scheduler::require_stepwise(const Request& request) {
   const ProofKey key{request.variant, Pass::forward, Schedule::stepwise};  // one proof covers both passes
-  std::optional<std::string> failure = find(proofs_, key);
-  if (!failure) {
-    if (request.device.is_capturing()) return;
-    failure = prove_stepwise(request.device, request.variant, request.settings.cpu);
-    if (!failure->empty()) {
-      failure = "the CUDA kernels give wrong results on " + request.device.description() +
-                ". In the proof of a " + describe(request.variant) + ", " + *failure + kPleaseReport;
+  const Proof* known = find(proofs_, key);
+  if (!known) {
+    if (request.device.is_capturing()) return nullptr;
+    Proof proof = prove_stepwise(request.device, request.variant, request.settings.cpu);
+    if (!proof.failure.empty()) {
+      proof.failure = "the CUDA kernels give wrong results on " + request.device.description() +
+                      ". In the proof of a " + describe(request.variant) + ", " + proof.failure +
+                      kPleaseReport;
     }
-    record(key, *failure);
+    known = &record(key, proof);
   }
-  if (!failure->empty()) throw std::runtime_error("fused_rnn: " + *failure);
+  if (!known->failure.empty()) throw std::runtime_error("fused_rnn: " + known->failure);
+  return known;
 }
 
 // One fault is enough to distrust a schedule for every cell and dtype.
@@ -142,10 +141,9 @@ void Scheduler::measure(const Request& request, const Run& run) {
 // Lengths vary from batch to batch, and hardly change the ranking: those within a factor of two share a key.
 Scheduler::ShapeKey Scheduler::shape_key(const Problem& problem, Pass pass, Schedules allowed) {
   const Spec& spec = problem.spec;
-  const int options = spec.projection | spec.peephole << 1 | spec.layer_norm << 2;
-  return {int(spec.cell),     int(spec.dtype),
+  return {spec.cell,          int(spec.dtype),
           spec.directions,    spec.input_size,
-          spec.hidden_size,   options,
+          spec.hidden_size,   spec.options(),
           problem.batch,      int64_t(std::bit_width(uint64_t(problem.steps))),
           problem.allow_tf32, problem.recompute,
           int(pass),          allowed};
@@ -153,8 +151,8 @@ Scheduler::ShapeKey Scheduler::shape_key(const Problem& problem, Pass pass, Sche
 
 Plan Scheduler::best_plan(const Problem& problem, Pass pass, const Limits& limits, const Settings& settings,
                           Schedules usable) const {
-  const auto winner =
-      settings.measures ? find(winners_, shape_key(problem, pass, settings.allowed)) : std::nullopt;
+  const Tiling* winner =
+      settings.measures ? find(winners_, shape_key(problem, pass, settings.allowed)) : nullptr;
   if (winner) {
     for (Plan& plan :
          ranked_plans(problem, pass, limits, only(winner->schedule) & settings.allowed & usable)) {
@@ -184,20 +182,22 @@ Verdict Scheduler::verdict(Schedule schedule) const {
   return verdicts_[int(schedule)];
 }
 
-void Scheduler::record(const ProofKey& key, const std::string& failure) {
+// Returns the proof that stands, which may be another thread's.
+const Proof& Scheduler::record(const ProofKey& key, const Proof& proof) {
   const Schedule schedule = std::get<Schedule>(key);
   const std::lock_guard lock(mutex_);
-  if (!proofs_.emplace(key, failure).second) return;
+  const auto [entry, is_new] = proofs_.emplace(key, proof);
   Verdict& verdict = verdicts_[int(schedule)];
-  verdict.proofs_passed += failure.empty();
-  if (schedule == Schedule::stepwise && verdict.failure.empty()) verdict.failure = failure;
+  verdict.proofs_passed += is_new && proof.failure.empty();
+  if (schedule == Schedule::stepwise && verdict.failure.empty()) verdict.failure = proof.failure;
+  return entry->second;
 }
 
 template <class Key, class Value>
-std::optional<Value> Scheduler::find(const std::map<Key, Value>& map, const Key& key) const {
+const Value* Scheduler::find(const std::map<Key, Value>& map, const Key& key) const {
   const std::lock_guard lock(mutex_);
   const auto found = map.find(key);
-  return found == map.end() ? std::nullopt : std::optional(found->second);
+  return found == map.end() ? nullptr : &found->second;
 }
 
 }  // namespace fused_rnn::cuda

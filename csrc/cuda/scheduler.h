@@ -52,7 +52,7 @@ class Scheduler {
   void serve(const Request& request, const Run& run);
   Plan proved_plan(const Request& request);
   bool is_proved(const Request& request, const Plan& plan);
-  void require_stepwise(const Request& request);
+  const Proof* require_stepwise(const Request& request);
   void measure(const Request& request, const Run& run);
   void switch_off(const Request& request, Schedule schedule, const std::string& why);
 
@@ -60,12 +60,13 @@ class Scheduler {
   Plan best_plan(const Problem& problem, Pass pass, const Limits& limits, const Settings& settings,
                  Schedules usable) const;
   static ShapeKey shape_key(const Problem& problem, Pass pass, Schedules allowed);
-  void record(const ProofKey& key, const std::string& failure);
+  const Proof& record(const ProofKey& key, const Proof& proof);
   template <class Key, class Value>
-  std::optional<Value> find(const std::map<Key, Value>& map, const Key& key) const;
+  const Value* find(const std::map<Key, Value>& map, const Key& key) const;
 
   mutable std::mutex mutex_;
-  std::map<ProofKey, std::string> proofs_;  // what went wrong in each, if anything
+  // Entries never change or go, so they may be read without the lock.
+  std::map<ProofKey, Proof> proofs_;
   std::map<ShapeKey, Tiling> winners_;
   Verdict verdicts_[kScheduleCount];
 };

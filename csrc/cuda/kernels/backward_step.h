@@ -78,7 +78,7 @@ struct BackwardStep : Step<T, BackwardParams, BackwardTrack, Plain> {
     FUSED_UNROLL
     for (int i = 0; i < Cell::traits.kept; ++i, from += p.hidden) saved.kept[i] = *from;
     if constexpr (Cell::traits.reads_h) saved.h = *own.record.h.at(site);
-    if constexpr (Cell::traits.has_c) saved.c = *own.record.c.at(site);
+    if constexpr (Cell::traits.states > kC) saved.c = *own.record.c.at(site);
     return saved;
   }
 

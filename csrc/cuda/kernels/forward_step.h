@@ -83,7 +83,7 @@ struct ForwardStep : Step<T, ForwardParams, ForwardTrack, Plain> {
   template <class Cell>
   FUSED_DEVICE void save_first_stage(const Unit<Real>& u, const Columns& own) const {
     save_kept<0, Cell::traits.first_kept>(u, own);
-    if constexpr (Cell::traits.has_c) *own.record.c.at(site) = u.c;
+    if constexpr (Cell::traits.states > kC) *own.record.c.at(site) = u.c;
   }
 
   FUSED_DEVICE void store_output(const Columns& own, Real h) const {

@@ -25,7 +25,7 @@ class TileForward {
   using Storage = T;
   static constexpr Pass kPass = Pass::forward;
   static constexpr int kGates = Cell::traits.gates, kOperandPanels = 1;
-  static constexpr bool kPlain = Plain, kHasC = Cell::traits.has_c;
+  static constexpr bool kPlain = Plain, kHasC = Cell::traits.states > kC;
 
   struct Loaded {
     T a[kGates];
@@ -117,7 +117,7 @@ class TileBackward {
   using Storage = T;
   static constexpr Pass kPass = Pass::backward;
   static constexpr int kGates = Cell::traits.gates, kOperandPanels = kGates;
-  static constexpr bool kPlain = Plain, kHasC = Cell::traits.has_c;
+  static constexpr bool kPlain = Plain, kHasC = Cell::traits.states > kC;
 
   struct Loaded {
     Saved<Cell, T> saved;
