@@ -17,14 +17,14 @@ char present[1];
 template <class Params>
 void print(Params p, const Problem& problem, const Plan& plan, int steps) {
   p.timeline.sequence = {.steps = kSequenceSteps, .batch = problem.batch};
-  p.record = record_layout(problem.spec);
+  p.record = record_layout(problem.spec, traits_of(problem.spec), cuda_record(problem.spec.dtype));
   p.step = kSequenceSteps / 2;
   p.steps = steps;
   p.hidden = p.outputs = int(problem.spec.hidden_size);
   p.operand_stride = plan.operand_stride;
   p.tiling = plan.tiling;
   p.tracks[0].tokens = int(kSequenceSteps * problem.batch);
-  p.tracks[0].records = {present, int(p.record.bytes)};
+  p.tracks[0].records = {present, int(p.record.size)};
   std::printf("%s\n", describe(plan).c_str());
   for (size_t i = 0; i < sizeof p; ++i) std::printf("%02x", reinterpret_cast<const unsigned char*>(&p)[i]);
 }

@@ -110,9 +110,9 @@ struct RecordColumns {
   Column<RealOf<T>> c;
 
   FUSED_DEVICE RecordColumns(const StepParams& p, const Track& track, int unit)
-      : h(track.records, unit, p.record.h),
+      : h(track.records, unit, p.record.states[kH]),
         kept(track.records, unit, p.record.kept),
-        c(track.records, unit, p.record.c) {}
+        c(track.records, unit, p.record.states[kC]) {}
 };
 
 // What the two passes share at a site. T is the layer's storage type. With Plain, the layer has no extras,
