@@ -2,7 +2,7 @@
 
 python tools/compile_cuda.py [75 80 90]
 
-It needs nvcc and no GPU. For sm_90 it also prints the instructions in a step; step_counts says how it counts.
+It needs nvcc and no GPU. For sm_90 it also checks the instructions in a step; step_counts says how.
 """
 
 import os
@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from step_counts import print_step_counts
+from step_counts import check_steps
 
 SOURCE = Path(__file__).resolve().parents[1] / "csrc"
 TILE_KERNEL = "4cuda4tileI"  # in a mangled name
@@ -51,7 +51,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(workers) as pool:
         passed = list(pool.map(lambda job: check(*job, folder), jobs))
         if all(passed) and "90" in architectures:
-            print_step_counts(Path(folder))
+            passed.append(check_steps(Path(folder)))
     return 0 if all(passed) else 1
 
 

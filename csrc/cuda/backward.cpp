@@ -15,7 +15,7 @@ class BackwardLoop : public TimeLoop<BackwardParams> {
     for (int d = 0; d < spec.directions; ++d) {
       const DirectionGradients& given = gradients.directions[d];
       BackwardTrack& track = params.tracks[d];
-      track.d_output = in_layer_dtype(given.output, spec.output_size);
+      track.d_output = given.output ? in_layer_dtype(given.output, spec.output_size) : zeros();
       track.d_h_states = in_layer_dtype(given.history[kH], spec.output_size);
       track.d_c_states = in_layer_dtype(given.history[kC], spec.hidden_size);
       track.d_h0 = given.initial[kH];
@@ -51,6 +51,13 @@ class BackwardLoop : public TimeLoop<BackwardParams> {
   }
 
  private:
+  // One element, however it is indexed. It spares every step a test.
+  View zeros() {
+    const View zero{job.device.allocate(size_of(spec.dtype)), spec.dtype, 0, 0, 0};
+    job.copy({.to = zero, .rows = 1, .width = 1, .padded_width = 1});
+    return zero;
+  }
+
   // Autograd gives that dtype; only a direct call of the op can give another.
   View in_layer_dtype(const View& gradient, int64_t width) {
     if (!gradient || gradient.dtype == spec.dtype) return gradient;

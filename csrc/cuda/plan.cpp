@@ -199,7 +199,7 @@ class Planner {
       fixed += 20;
       round += 20 + ceil_div(tiling.members * element_, kPieceBytes) * (3 + 3 * operand_panels_);
     } else if (tiling.schedule == Schedule::grid) {
-      fixed += 45 + 8 * ceil_div(pieces, kTileThreads);
+      fixed += 55 + 5 * ceil_div(pieces, kTileThreads);
       round += 35;
     }
     return fixed + cell_rounds(tiling) * round;

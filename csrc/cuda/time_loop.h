@@ -113,6 +113,7 @@ class TimeLoop {
     params.record = job.record;
     params.tiling = plan.tiling;
     params.stalled = job.device.stalled;
+    if (params.stalled) params.patience_seconds = 1;
     params.hidden = int(spec.hidden_size);
     params.outputs = int(spec.output_size);
     params.operand_stride = plan.operand_stride;

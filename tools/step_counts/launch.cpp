@@ -1,7 +1,7 @@
-// Prints the plan for a plain float16 LSTM's training on an H100, and the tile kernel's parameters in hex.
+// Prints the plan for a plain layer's training on an H100, and the tile kernel's parameters in hex.
 // They hold all that steers the kernel. A pointer only says that its buffer is there.
 //
-// launch SCHEDULE HIDDEN BATCH forward|backward STEPS
+// launch CELL DTYPE SCHEDULE HIDDEN BATCH forward|backward STEPS
 #include <cstdio>
 #include <string>
 
@@ -30,21 +30,24 @@ void print(Params p, const Problem& problem, const Plan& plan, int steps) {
 }
 
 int main(int count, char** arguments) {
-  if (count != 6) return 2;
-  const int hidden = std::stoi(arguments[2]), steps = std::stoi(arguments[5]);
-  const Pass pass = arguments[4] == std::string("forward") ? Pass::forward : Pass::backward;
-  const Spec spec{CellKind::lstm, DType::float16, 1, hidden, hidden, hidden, true};
-  const Problem problem{spec, kSequenceSteps, std::stoi(arguments[3])};
+  if (count != 8) return 2;
+  const std::string cell = arguments[1], dtype = arguments[2];
+  const int hidden = std::stoi(arguments[4]), steps = std::stoi(arguments[7]);
+  const Pass pass = arguments[6] == std::string("forward") ? Pass::forward : Pass::backward;
+  Spec spec{.dtype = dtype == "float16" ? DType::float16 : dtype == "bfloat16" ? DType::bfloat16 : DType::float32,
+            .directions = 1, .input_size = hidden, .hidden_size = hidden, .output_size = hidden, .bias = true};
+  for_cells([&](int number, const auto& row) {
+    if (row.name == cell) spec.cell = number;
+  });
+  const Problem problem{spec, kSequenceSteps, std::stoi(arguments[5]), /*allow_tf32=*/true};
   Limits h100{.architecture = 90, .multiprocessors = 132, .shared_bytes = 227 << 10, .cooperative = true};
   for (int size = 1; size <= kMaxClusterSize; ++size) h100.clusters[size] = 120 / size;
-  const Plan plan = make_plan(problem, pass, h100, schedules_named(arguments[1]));
+  const Plan plan = make_plan(problem, pass, h100, schedules_named(arguments[3]));
   if (pass == Pass::forward) {
     ForwardParams p;
-    p.tracks[0].output = {present, 2 * hidden};
+    p.tracks[0].output = {present, hidden * int(size_of(spec.dtype))};
     print(p, problem, plan, steps);
   } else {
-    BackwardParams p;
-    p.tracks[0].d_output.data = present;
-    print(p, problem, plan, steps);
+    print(BackwardParams{}, problem, plan, steps);
   }
 }

@@ -7,14 +7,15 @@ every wait ends at once: the exchange's first look finds its data.
 
 import operator
 import re
-from collections import Counter
 from dataclasses import dataclass
 from itertools import takewhile, zip_longest
 
 WORD = 0xFFFFFFFF
 PARAMETERS_AT = 0x210  # in constant bank 0
 LONGEST_PATH = 100_000
-LINE = re.compile(r"^(\S+):$|^\s+/\*\w+\*/\s+(?:@(\S+)\s+)?([\w.]+)\s*(.*?)\s*;", re.MULTILINE)
+LINE = re.compile(
+    r"^(\S+):$|^\s+/\*\w+\*/\s+(?:@(\S+)\s+)?([\w.]+)\s*(.*?)\s*;.*\n\s+/\* (0x\w+)", re.MULTILINE
+)
 PREDICATE = re.compile(r"!?U?P[\dT]")
 REGISTER = re.compile(r"(U?R)(\d+)")
 COMPARISONS = {name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")}
@@ -27,7 +28,9 @@ class UnknownValueError(Exception):
 
 
 class Instruction:
-    def __init__(self, guard: str, opcode: str, operands: str) -> None:
+    def __init__(self, guard: str, opcode: str, operands: str, high_word: int) -> None:
+        # A slow instruction holds one of six scoreboards until its result is there. Others wait for a set.
+        self.scoreboard, self.waits_for = 1 << (high_word >> 46 & 7), high_word >> 52 & 63
         self.guard = guard or "PT"
         self.name, *self.modifiers = opcode.split(".")
         self.operands = operands.replace(".reuse", "").split(", ")
@@ -53,13 +56,13 @@ class Kernel:
 
 
 def parse(listing: str) -> Kernel:
-    """Takes nvdisasm's text for one kernel."""
+    """Takes nvdisasm's text for one kernel, with the encodings."""
     kernel = Kernel([], {})
-    for label, guard, opcode, operands in LINE.findall(listing):
+    for label, guard, opcode, operands, high_word in LINE.findall(listing):
         if label:
             kernel.labels[f"`({label})"] = len(kernel.code)
         else:
-            kernel.code.append(Instruction(guard, opcode, operands))
+            kernel.code.append(Instruction(guard, opcode, operands, int(high_word, 16)))
     return kernel
 
 
@@ -91,13 +94,12 @@ class Thread:
         self.known |= {f"SR_CTAID.{axis}": 0 for axis in "XYZ"} | {"SR_CgaCtaId": 0}
         self.causes: dict[str, str] = {}
 
-    def run(self, kernel: Kernel) -> Counter[int]:
-        """How often it comes to each instruction, whether or not a predicate then turns that off."""
-        visits: Counter[int] = Counter()
+    def run(self, kernel: Kernel) -> list[Instruction]:
+        """The instructions that it comes to, in order, whether or not a predicate then turns them off."""
+        path = []
         at = 0
         for _ in range(LONGEST_PATH):
-            visits[at] += 1
-            instruction = kernel.code[at]
+            path.append(instruction := kernel.code[at])
             at += 1
             if instruction.name not in ("BRA", "EXIT"):
                 self.execute(instruction)
@@ -106,7 +108,7 @@ class Thread:
             between_lanes = {"DIV", "ANY"} & {*instruction.modifiers}  # taken only where lanes disagree
             if not between_lanes and all(map(self.read, conditions)):
                 if instruction.name == "EXIT":
-                    return visits
+                    return path
                 at = kernel.labels[instruction.operands[-1]]
         raise RuntimeError("the thread does not end")
 

@@ -46,7 +46,7 @@ template <class T>
 struct BackwardColumns {
   RecordColumns<T> record;
   Column<T> d_a, d_e;
-  const T* d_output;  // at the view's first step and row, if there is a view
+  const T* d_output;  // at the view's first step and row
 
   FUSED_DEVICE BackwardColumns(const BackwardParams& p, const BackwardTrack& track, int unit)
       : record(p, track, unit),
@@ -86,7 +86,7 @@ struct BackwardStep : Step<T, BackwardParams, BackwardTrack, Plain> {
     return own.d_output + site.index_in(track.d_output, 0);
   }
   FUSED_DEVICE T load_d_output(const Columns& own) const {
-    return track.d_output && site.exists ? *d_output(own) : T{};
+    return site.exists ? *d_output(own) : T{};
   }
 
   FUSED_DEVICE Routed<Real> route_h(int unit, Real carried, T d_output, bool flows, Real product) const {

@@ -159,7 +159,6 @@ class TileBackward {
     if (!step.site.exists) return;
     loaded.saved = step.template load_saved<Cell>(own_);
     if (ahead.exists) prefetch(prefetched_.at(ahead));
-    if (!step.track.d_output) return;
     const T* d_output = step.d_output(own_);
     loaded.d_output = *d_output;
     if (ahead.exists) prefetch(d_output + d_output_ahead_);

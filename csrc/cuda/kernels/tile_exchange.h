@@ -24,7 +24,7 @@ namespace fused_rnn::cuda {
 template <class T, int Panels, Schedules Served>
 class TileExchange {
   static constexpr bool kPersistent = Served != only(Schedule::tiled);
-  static constexpr int kPieceLanes = kPieceBytes / sizeof(T);
+  static constexpr int kPieceLanes = kPieceBytes / sizeof(T), kPollRounds = kPollPieces / kTileThreads;
   static_assert(Panels <= kPieceLanes && kPieceLanes <= kGroupUnits);
 
  public:
@@ -148,37 +148,44 @@ class TileExchange {
     if (expected_bytes_) expect_bytes(barrier(i), expected_bytes_);
     const auto have_sent = [&] { return phase_ended(barrier(i), (i - 1) >> 1 & 1); };
     if (have_sent()) return;
-    for (int ticks = 0; !have_sent() && patience_.lasts(ticks);) continue;
+    patience_.wait_until(have_sent);
     // A second arrival in a phase that never ended would be a hardware error.
     if (patience_.ran_out()) expected_bytes_ = 0;
   }
 
   FUSED_DEVICE void poll_mailbox(int i, RowRange rows) {
-    const Piece* from =
-        global_row(track_.mailboxes, (i - 1) * batch() + rows.first) + unsigned(thread_index());
+    const Piece* from = global_row(mailboxes_, (i - 1) * batch() + rows.first);
     Piece* to = polled_;
+    int count = pieces_of(rows);
     FUSED_NO_UNROLL
-    for (int count = pieces_of(rows) - thread_index(); count > 0;
-         count -= kPollPieces, from += kPollPieces, to += kPollPieces) {
-      const auto is_whole = [&] {
-        uint32_t largest = pinned(0);
-        copy_pieces<0>(from, to, count, largest);
-        return largest != kEmpty;
-      };
-      for (int ticks = 0; !is_whole() && patience_.lasts(ticks);) continue;
+    for (; count > kPollPieces; count -= kPollPieces, from += kPollPieces, to += kPollPieces) {
+      patience_.wait_until([&] { return look<kPollRounds, kPollRounds>(from, to, kPollPieces); });
     }
+    patience_.wait_until([&] { return look<1, kPollRounds>(from, to, count); });
   }
 
-  // Copies the thread's pieces from N on, and finds their largest word. It uses no load before the last is
-  // under way.
-  template <int N>
-  static FUSED_DEVICE void copy_pieces(const Piece* from, Piece* to, int count, uint32_t& largest) {
-    const Piece piece = load_across_grid(from + N);
-    if constexpr (N + kTileThreads < kPollPieces) {
-      if (N + kTileThreads < count) copy_pieces<N + kTileThreads>(from, to, count, largest);
+  // Copies the thread's share of `count` pieces, and says whether all had come. The block's threads take the
+  // same number of rounds, so a search for it leads to code without branches, whose loads all overlap.
+  template <int Fewest, int Most>
+  FUSED_DEVICE bool look(const Piece* from, Piece* to, int count) const {
+    if constexpr (constexpr int kMiddle = (Fewest + Most) / 2; Fewest < Most) {
+      return count <= kMiddle * kTileThreads ? look<Fewest, kMiddle>(from, to, count)
+                                             : look<kMiddle + 1, Most>(from, to, count);
+    } else {
+      const bool has_last = thread_ < count - (Most - 1) * kTileThreads;
+      Piece pieces[Most] = {};
+      FUSED_UNROLL
+      for (int n = 0; n < Most; ++n) {
+        if (n < Most - 1 || has_last) pieces[n] = load_across_grid(from + n * kTileThreads);
+      }
+      uint32_t largest = 0;
+      FUSED_UNROLL
+      for (int n = 0; n < Most; ++n) {
+        if (n < Most - 1 || has_last) to[n * kTileThreads] = pieces[n];
+        for (const uint32_t word : pieces[n].word) largest = larger(largest, word);
+      }
+      return largest != kEmpty;
     }
-    to[N] = piece;
-    for (const uint32_t word : piece.word) largest = larger(largest, word);
   }
 
   const StepParams& p;
@@ -192,8 +199,10 @@ class TileExchange {
   Piece* const operand_ = shared_memory<Piece>(tiling.operand_at);
   const int buffer_bytes_ = pinned(tiling.rows * tiling.operand_row_bytes);
   Piece* const polled_ = shared_memory<Piece>(tiling.operand_at + thread_index() * kPieceBytes);
+  const int thread_ = pinned(thread_index());
+  const Piece* const mailboxes_ = pinned_global(track_.mailboxes + thread_);
   Barrier* const barriers_ = shared_memory<Barrier>(tiling.barriers_at);
-  Patience patience_{p.stalled};
+  Patience patience_{p};
 };
 
 }  // namespace fused_rnn::cuda
