@@ -104,7 +104,6 @@ def _mismatch(device: int) -> str:
 def status() -> str:
     if extension is None:
         return _absence
-    extension.find_symbols()
     cards = sorted({torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())})
     return f"built for {extension.build}; {_schedule} schedule; {', '.join(cards) or 'no GPU found'}"
 

@@ -38,7 +38,7 @@ build() {
 
 tests() {
   job default 400 "${pytest[@]}" "${ordinary[@]}" &
-  job schedules 400 "${pytest[@]}" tests/cuda/test_cuda_{schedules,loading}.py &
+  job schedules 400 "${pytest[@]}" tests/cuda/test_cuda_{schedules,hooks,loading}.py &
   job gpu 400 "${pytest[@]}" tests/cuda/test_cuda_gpu.py &
   for schedule in "${schedules[@]}"; do
     job "forced_$schedule" 400 env FUSED_RNN_CUDA_SCHEDULE="$schedule" "${pytest[@]}" "${numerical[@]}" &

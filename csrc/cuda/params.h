@@ -64,7 +64,7 @@ struct BackwardTrack : Track {
   TokenRows d_projected;     // (P)
   void* d_link = nullptr;    // (B, inner_stride) reals
   void* row_sums = nullptr;  // (B, row_sums_stride) reals: vector gradients, not yet summed over rows
-  View d_output;  // always there
+  View d_output;             // always there
   View d_h_states, d_c_states, d_h0, d_c0;
 };
 
@@ -85,7 +85,7 @@ struct StepParams {
   uint32_t zoneout_threshold = 0;
   Tiling tiling;
   unsigned patience_seconds = 20;  // far longer than any step, even under a sanitizer
-  int* stalled = nullptr;  // see Patience
+  int* stalled = nullptr;          // see Patience
   double zoneout = 0;  // last, to leave no tail padding: compilers differ on whether a derived struct uses it
 };
 

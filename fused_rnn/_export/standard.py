@@ -83,8 +83,10 @@ def _choose_and_run(call: Call) -> Sequence[Tensor]:
     if is_step:
         results = getattr(torch, f"{name}_cell")(input, state if len(state) > 1 else state[0], *call.weights)
         return results if len(state) > 1 else [results]
-    # Dropout between layers has been dealt with. cuDNN needs train=True to allow a backward pass.
-    settings = bool(call.flags & BIAS), call.layers(), 0.0, True, call.directions() == 2
+    # Dropout between layers has been dealt with. cuDNN allows a backward pass only with train=True, and then
+    # keeps every gate.
+    train = torch.is_grad_enabled() or not _torch.is_eager()
+    settings = bool(call.flags & BIAS), call.layers(), 0.0, train, call.directions() == 2
     return torch_op(
         name.upper(), input, call.batch_sizes, state[0], state[-1], list(call.weights), *settings
     )[: 1 + len(state)]

@@ -22,6 +22,7 @@ def output_of(program):
 @pytest.mark.skipif(not IS_BUILT or not torch.version.cuda, reason="needs the extension and a CUDA torch")
 def test_it_finds_its_symbols_in_torch():
     assert _cuda_backend.status().startswith("built for CUDA")
+    _cuda_backend.extension.find_symbols()
 
 
 @pytest.mark.skipif(not IS_BUILT or torch.version.cuda, reason="needs the extension and a torch without CUDA")
@@ -75,6 +76,7 @@ def test_a_torch_without_the_entry_points_is_a_reason(card):
         "fused_rnn: this build of torch does not provide cublasGemmEx"
     )
     assert _cuda_backend.why_unusable(torch.device("cuda")).startswith("this build of torch does not provide")
+    assert _cuda_backend.status().startswith("built for")  # `python -m fused_rnn` gets as far as the reason
 
 
 @pytest.mark.skipif(

@@ -7,7 +7,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
+import fused_rnn
 from fused_rnn import _cuda_backend, _native
 from fused_rnn._ops import schema
 
@@ -117,6 +119,15 @@ def test_recompute_holds_about_an_eighth_of_the_steps(set_limits):
     set_limits(**H100)
     assert plan("default", 256, batch=32, steps=512)["chunk_steps"] == 512
     assert plan("default", 256, batch=32, steps=512, flags=schema.RECOMPUTE)["chunk_steps"] == 64
+
+
+def test_explain_names_the_schedule_of_each_pass():
+    with FakeTensorMode(), _cuda_backend.force_schedule("cluster"):
+        layer = fused_rnn.GRU(4, 32)
+        for name, weight in list(layer.named_parameters()):
+            setattr(layer, name, torch.nn.Parameter(torch.empty(weight.shape, device="cuda:0")))
+        text = fused_rnn.explain(layer, torch.empty(9, 2, 4, device="cuda:0"))
+    assert re.findall(r"(\w+) cluster:.* estimated_ns=\d+ \(forced\)", text) == ["forward", "backward"]
 
 
 def test_an_unknown_schedule_is_refused():

@@ -34,8 +34,14 @@ int main(int count, char** arguments) {
   const std::string cell = arguments[1], dtype = arguments[2];
   const int hidden = std::stoi(arguments[4]), steps = std::stoi(arguments[7]);
   const Pass pass = arguments[6] == std::string("forward") ? Pass::forward : Pass::backward;
-  Spec spec{.dtype = dtype == "float16" ? DType::float16 : dtype == "bfloat16" ? DType::bfloat16 : DType::float32,
-            .directions = 1, .input_size = hidden, .hidden_size = hidden, .output_size = hidden, .bias = true};
+  Spec spec{.dtype = dtype == "float16"    ? DType::float16
+                     : dtype == "bfloat16" ? DType::bfloat16
+                                           : DType::float32,
+            .directions = 1,
+            .input_size = hidden,
+            .hidden_size = hidden,
+            .output_size = hidden,
+            .bias = true};
   for_cells([&](int number, const auto& row) {
     if (row.name == cell) spec.cell = number;
   });

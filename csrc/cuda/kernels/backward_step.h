@@ -85,9 +85,7 @@ struct BackwardStep : Step<T, BackwardParams, BackwardTrack, Plain> {
   FUSED_DEVICE const T* d_output(const Columns& own) const {
     return own.d_output + site.index_in(track.d_output, 0);
   }
-  FUSED_DEVICE T load_d_output(const Columns& own) const {
-    return site.exists ? *d_output(own) : T{};
-  }
+  FUSED_DEVICE T load_d_output(const Columns& own) const { return site.exists ? *d_output(own) : T{}; }
 
   FUSED_DEVICE Routed<Real> route_h(int unit, Real carried, T d_output, bool flows, Real product) const {
     if (flows) carried += this->dropped(product, unit);
