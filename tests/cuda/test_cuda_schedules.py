@@ -148,9 +148,15 @@ def test_a_thread_keeps_its_rows_across_chunks(schedule, limits, features, gpu, 
 
 
 @host_only
-def test_a_large_operand_takes_several_polls(gpu, set_limits):
+@pytest.mark.parametrize("batch", [*range(3, 28, 3), 64])
+def test_polls_of_each_length_and_several_in_a_row(batch, gpu, set_limits):
+    """Backward, three rows are just under one piece for each thread. A poll takes nine at most."""
     set_limits(multiprocessors=2)
-    check("grid", Problem("lstm", frozenset(), 3, 64, 3, 160, torch.float16), gpu)
+    problem = Problem("lstm", frozenset(), 2, batch, 3, 160, torch.float16)
+    spec = _native._C.Spec(TILE_CELLS["lstm"], 0, _native.DTYPES[problem.dtype], 3, 160, 160)
+    with forced("grid", problem):
+        assert batch == 64 or f" rows={batch} " in _cuda_backend.plan(spec, 2, batch, 0, True, 0)
+        assert_accurate(problem, gpu)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=dtype_name)

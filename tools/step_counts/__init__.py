@@ -56,8 +56,8 @@ def length(lanes: list[list[Instruction]]) -> int:
 def exposed_loads(path: list[Instruction]) -> int:
     """The cell's global loads, in a middle step, that are waited for before the next product is done.
 
-    A step has a barrier on each side of its product. The exchange's loads are the strong ones. They have to be
-    waited for, and that hides any earlier load on their scoreboard.
+    A step has a barrier on each side of its product. The exchange's loads are the strong ones. They have to
+    be waited for, and that hides any earlier load on their scoreboard.
     """
     barriers = [at for at, instruction in enumerate(path) if instruction.name == "BAR"]
     pending: list[Instruction] = []
