@@ -16,7 +16,9 @@
 #ifdef NDEBUG
 #error "FUSED_ASSERT checks users' input, so it must not be compiled away"
 #endif
-#define FUSED_ASSERT(condition, message) assert((condition) && message)
+// nvcc 12.1 takes assert for a call that returns, and would spill registers to keep them across it.
+#define FUSED_ASSERT(condition, message) \
+  ((condition) ? void() : (assert((condition) && message), __trap(), __builtin_unreachable()))
 
 namespace fused_rnn::cuda {
 
