@@ -1,5 +1,9 @@
-// What the schedules ask of a GPU. Everything is queued in order on one stream, and nothing waits for it.
+// What the schedules ask of a GPU. Everything is queued in order on one stream.
 #pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
 
 #include "core/problem.h"
 
@@ -15,6 +19,7 @@ struct Limits {
   bool cooperative = false;
   int clusters[kMaxClusterSize + 1] = {};  // how many of each size run at once, at one block per SM
   int64_t chunk_bytes = 64 << 20;          // the gates of one chunk of time aim at this size
+  int64_t mailbox_bytes = 16 << 20;        // for one launch of the grid, so that they stay in L2
 };
 
 template <class Params>
@@ -59,6 +64,18 @@ struct Gemm {
   bool allow_tf32 = false;
 };
 
+// What the CUDA runtime reports. Running out of memory is not among these.
+struct DeviceError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A cluster or a cooperative grid that the device would not start, as when it is shared. It remains usable.
+struct LaunchRefused : DeviceError {
+  LaunchRefused(const std::string& message, const Launch& shape)
+      : DeviceError(message), is_cluster(shape.cluster_size > 0) {}
+  bool is_cluster;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -69,11 +86,21 @@ class Device {
   virtual void fill(void* data, uint8_t byte, int64_t bytes) = 0;
   virtual void multiply(const Gemm& gemm) = 0;
 
+  // For proofs and timings. `transfer` and `finish` wait for the stream, which a capture does not allow.
+  virtual bool is_capturing() = 0;                        // a CUDA graph
+  virtual std::shared_ptr<void> hold(int64_t bytes) = 0;  // like `allocate`, but it outlasts `release`
+  virtual void transfer(void* to, const void* from, int64_t bytes) = 0;  // to or from the host
+  virtual double finish() = 0;                                           // returns the time in seconds
+  virtual std::string description() const = 0;                           // for a bug report
+
   template <class Params>
   void launch(Kernel<Params> kernel, const Launch& shape, const Params& params) {
     static_assert(sizeof(Params) <= 4096, "the limit on a kernel's parameters");
     launch_entry(kernel.entry, shape, &params);
   }
+
+  // Device memory that a kernel sets to 1 when it has waited in vain. Without it, that is an assertion.
+  int* stalled = nullptr;
 
  private:
   virtual void launch_entry(const void* entry, const Launch& shape, const void* params) = 0;

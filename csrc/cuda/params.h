@@ -21,9 +21,9 @@ struct Timeline {
 // arithmetic in 32 bits.
 struct TokenRows {
   char* data = nullptr;
-  int row_bytes = 0;
+  int row_bytes = 0;  // 0 if there is no buffer
 
-  FUSED_INLINE explicit operator bool() const { return data != nullptr; }
+  FUSED_INLINE explicit operator bool() const { return row_bytes != 0; }
   template <class T>
   FUSED_INLINE T* at(int token) const {
     return reinterpret_cast<T*>(data + int64_t(token) * row_bytes);
@@ -64,7 +64,8 @@ struct BackwardTrack : Track {
   TokenRows d_projected;     // (P)
   void* d_link = nullptr;    // (B, inner_stride) reals
   void* row_sums = nullptr;  // (B, row_sums_stride) reals: vector gradients, not yet summed over rows
-  View d_output, d_h_states, d_c_states, d_h0, d_c0;
+  View d_output;             // always there
+  View d_h_states, d_c_states, d_h0, d_c0;
 };
 
 struct StepParams {
@@ -75,7 +76,7 @@ struct StepParams {
   int steps = 1;
   int first_direction = 0;
   int hidden = 0, outputs = 0;
-  int operand_stride = 0, panel_stride = 0;  // backward, the operand has a panel for each gate
+  int operand_stride = 0, panel_stride = 0;  // backward and stepwise, each gate has a panel
   int product_stride = 0, inner_stride = 0, scratch_stride = 0;
   bool projection = false;
   bool has_zoneout = false;
@@ -83,6 +84,8 @@ struct StepParams {
   bool has_successor = false;  // tiled: the next launch is another step, and may start early
   uint32_t zoneout_threshold = 0;
   Tiling tiling;
+  unsigned patience_seconds = 20;  // far longer than any step, even under a sanitizer
+  int* stalled = nullptr;          // see Patience
   double zoneout = 0;  // last, to leave no tail padding: compilers differ on whether a derived struct uses it
 };
 

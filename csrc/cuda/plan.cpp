@@ -18,12 +18,14 @@ constexpr double kImpossible = std::numeric_limits<double>::infinity();
 constexpr double kCyclesPerMicrosecond = 1700;
 constexpr double kL2BytesPerMicrosecond = 35e3;  // into one SM, while all of them read
 constexpr double kLaunchGap = 1.5, kBlockStart = 0.002, kHostLaunch = 3, kHostCublasCall = 7;
-constexpr double kCellRound = 0.45;  // every thread of a block does one unit
+constexpr double kL2Trip = 0.2, kClusterHop = 0.25, kGridHop = 0.65;
+// Outside its product a step is bound by latency, so it costs as many instructions as tools/compile_cuda.py
+// counts. Two warps share a scheduler, and each waits for its own results.
+constexpr double kInstruction = 3 / kCyclesPerMicrosecond;
 
 constexpr int kMaxTileRows = 64;
 constexpr int64_t kMaxTileHidden = 8192,
-                  kMaxTileBatch = 1 << 20;   // keeps the tile kernel's indices in 32 bits
-constexpr int64_t kMailboxBytes = 16 << 20;  // stays in L2
+                  kMaxTileBatch = 1 << 20;  // keeps the tile kernel's indices in 32 bits
 
 struct Candidate {
   Tiling tiling;
@@ -41,33 +43,46 @@ class Planner {
         forward_(pass == Pass::forward),
         operand_panels_(forward_ ? 1 : traits_.gates) {}
 
-  Plan plan(Schedules allowed) const {
-    Candidate best = cheapest(allowed);
+  Plan plan(Schedules allowed, Schedules usable) const {
+    Candidate best = cheapest(allowed & usable);
     const bool fell_back = best.cost == kImpossible;
-    if (fell_back) best = cheapest(kDefaultSchedules);
+    if (fell_back) best = cheapest((only(Schedule::stepwise) | only(Schedule::tiled)) & usable);
+    Plan plan = completed(best);
+    plan.reason = allowed == only(best.tiling.schedule) ? "forced"
+                  : tile_obstacle()                     ? tile_obstacle()
+                  : !(allowed & usable)                 ? "the forced schedule has failed on this device"
+                  : fell_back ? "the forced schedule cannot hold this layer on this device"
+                              : "the lowest estimated cost";
+    return plan;
+  }
 
-    Plan plan{.tiling = best.tiling, .chunk_steps = chunk_steps()};
+  std::vector<Plan> ranked(Schedules allowed) const {
+    std::vector<Plan> plans;
+    for_candidates(allowed, [&](const Candidate& next) {
+      if (next.cost != kImpossible) plans.push_back(completed(next));
+    });
+    std::ranges::stable_sort(plans, {}, &Plan::cost);
+    return plans;
+  }
+
+ private:
+  Plan completed(const Candidate& chosen) const {
+    Plan plan{.tiling = chosen.tiling, .chunk_steps = chunk_steps(), .cost = chosen.cost};
     const Schedule schedule = plan.tiling.schedule;
     if (schedule == Schedule::stepwise) {
       plan.panel_stride = int(forward_ ? spec_.output_size : spec_.hidden_size);
       plan.operand_stride = int(round_up(operand_panels_ * plan.panel_stride, kAlignment));
     } else {
-      plan.panel_stride = plan.tiling.slabs() * kSlabBytes / element_;
       plan.operand_stride = plan.tiling.operand_row_bytes / element_;
     }
     if (is_persistent(schedule)) plan.launch_steps = plan.chunk_steps + 1;  // backward may add step -1
     if (schedule == Schedule::grid) {
       const int64_t step_bytes = plan.tiling.directions * problem_.batch * plan.operand_stride * element_;
-      plan.launch_steps = std::min(plan.launch_steps, 1 + kMailboxBytes / step_bytes);
+      plan.launch_steps = std::min(plan.launch_steps, 1 + limits_.mailbox_bytes / step_bytes);
     }
-    plan.reason = allowed == only(schedule) ? "forced"
-                  : tile_obstacle()         ? tile_obstacle()
-                  : fell_back               ? "the forced schedule cannot hold this layer on this device"
-                                            : "the lowest estimated cost";
     return plan;
   }
 
- private:
   // At least chunk_bytes / 16 KiB tokens, so that a wide layer's products stay large. Recomputing
   // holds one chunk's records, so it takes an eighth of the layer unless that is small anyway.
   int64_t chunk_steps() const {
@@ -90,21 +105,27 @@ class Planner {
 
   Candidate cheapest(Schedules allowed) const {
     Candidate best;
+    for_candidates(allowed, [&](const Candidate& next) {
+      if (next.cost < best.cost) best = next;
+    });
+    return best;
+  }
+
+  template <class Visitor>
+  void for_candidates(Schedules allowed, Visitor visit) const {
     if (allowed & only(Schedule::stepwise)) {
-      best.cost = stepwise_cost();
-      if (problem_.steps == 1) return best;  // packing the weights would cost more than the step
+      visit(Candidate{.cost = stepwise_cost()});
+      if (problem_.steps == 1) return;  // packing the weights would cost more than the step
     }
-    if (tile_obstacle()) return best;
+    if (tile_obstacle()) return;
     for (Schedule schedule : {Schedule::tiled, Schedule::block, Schedule::cluster, Schedule::grid}) {
       if (!(allowed & only(schedule))) continue;
       for (int unit_bits = 4; (1 << unit_bits) <= kTileWarps * kGroupUnits; ++unit_bits) {
         for (int rows = 1; rows <= kMaxTileRows && rows < 2 * problem_.batch; rows *= 2) {
-          const Candidate next = candidate(schedule, unit_bits, int(std::min<int64_t>(rows, problem_.batch)));
-          if (next.cost < best.cost) best = next;
+          visit(candidate(schedule, unit_bits, int(std::min<int64_t>(rows, problem_.batch))));
         }
       }
     }
-    return best;
   }
 
   bool uses_tensor_cores() const {
@@ -130,17 +151,18 @@ class Planner {
       tiling.shared_bytes += int(round_up(bytes, 128));
       return at;
     };
-    const bool sends = tiling.schedule == Schedule::cluster || tiling.schedule == Schedule::grid;
     // Both strides are odd multiples, which spreads a warp's rows over the banks.
     tiling.operand_row_bytes = (operand_panels_ * tiling.slabs() | 1) * kSlabBytes;
     const int sum_bytes = (forward_ ? padded_sums(traits_.gates) : 1) * tiling.units() * int(sizeof(float));
-    tiling.partial_row_bytes = sum_bytes + kPieceBytes;
+    tiling.partial_row_bytes = tiling.splits * sum_bytes + kPieceBytes;
     take(tiling.warps() * shared_slabs(tiling) * weight_pieces(traits_.gates) * kPieceBytes);
     tiling.operand_at =
         take((tiling.schedule == Schedule::cluster ? 2 : 1) * tiling.rows * tiling.operand_row_bytes);
-    tiling.partials_at = take(tiling.splits * tiling.rows * tiling.partial_row_bytes);
-    tiling.outbox_at = take(sends ? tiling.rows * operand_panels_ * tiling.units() * element_ : 0);
-    tiling.biases_at = take(forward_ ? 2 * sum_bytes : 0);
+    tiling.partials_at = take(tiling.rows * tiling.partial_row_bytes);
+    const bool in_place = tiling.schedule == Schedule::block;
+    const int own_bytes = operand_panels_ * std::max(tiling.units() * element_, kSlabBytes);
+    tiling.outbox_row_bytes = in_place ? tiling.operand_row_bytes : own_bytes;
+    tiling.outbox_at = in_place ? tiling.operand_at : take(tiling.rows * tiling.outbox_row_bytes);
     tiling.barriers_at = take(tiling.schedule == Schedule::cluster ? 2 * int(sizeof(uint64_t)) : 0);
   }
 
@@ -151,11 +173,36 @@ class Planner {
     const double cycles =
         kTileWarps * traits_.gates * (tiling.depth * multiply + shared_slabs(tiling) * 8 * sweeps);
     const double transfer = tiling.rows * tiling.operand_row_bytes / kL2BytesPerMicrosecond;
+    const int64_t pieces = tiling.rows * tiling.operand_row_bytes / kPieceBytes;
     const double exchange = tiling.schedule == Schedule::block     ? 0
-                            : tiling.schedule == Schedule::cluster ? 0.3 + transfer / 2
-                                                                   : 0.7 + transfer;
-    return exchange + cycles / kCyclesPerMicrosecond +
-           kCellRound * ceil_div(tiling.rows * tiling.units(), kTileThreads);
+                            : tiling.schedule == Schedule::cluster ? kClusterHop + transfer / 2
+                                                                   : kGridHop + transfer;
+    // A thread's later rows wait for their loads, and so does each later part of a mailbox.
+    const int64_t trips =
+        cell_rounds(tiling) - 1 + (tiling.schedule == Schedule::grid ? (pieces - 1) / kPollPieces : 0);
+    return exchange + trips * kL2Trip + cycles / kCyclesPerMicrosecond +
+           instructions(tiling, pieces) * kInstruction;
+  }
+
+  // In a round, every thread of a block does one unit.
+  static int64_t cell_rounds(const Tiling& tiling) {
+    return ceil_div(tiling.rows * tiling.units(), kTileThreads);
+  }
+
+  // Of one warp, without the product. `tiled` has no instance for plain layers.
+  double instructions(const Tiling& tiling, int64_t pieces) const {
+    double fixed = 50, round = 120 + (tiling.splits - 1) * (forward_ ? 1 + traits_.gates : 2);
+    if (element_ == 4 && forward_) round += 35;  // the finer activations
+    if (cell_rounds(tiling) > 1) round += 30;    // the state goes through memory
+    if (tiling.schedule == Schedule::tiled) round += 150;
+    if (tiling.schedule == Schedule::cluster) {
+      fixed += 20;
+      round += 20 + ceil_div(tiling.members * element_, kPieceBytes) * (3 + 3 * operand_panels_);
+    } else if (tiling.schedule == Schedule::grid) {
+      fixed += 55 + 5 * ceil_div(pieces, kTileThreads);
+      round += 35;
+    }
+    return fixed + cell_rounds(tiling) * round;
   }
 
   // How many teams the device runs at once. Counting one block per SM is safe whatever a kernel needs.
@@ -191,11 +238,14 @@ class Planner {
     const int64_t ranges = ceil_div(problem_.batch, rows);
     if (schedule == Schedule::block || schedule == Schedule::cluster) {
       tiling.teams = int(ranges);
+      tiling.team_rows = rows;
       return {tiling, ceil_div(ranges * spec_.directions, resident) * tile_cost(tiling)};
     }
     if (schedule == Schedule::grid) tiling.directions = std::min(spec_.directions, resident);
-    tiling.teams = int(std::clamp<int64_t>(resident / tiling.directions, 1, ranges));
-    const double cost = ceil_div(ranges, tiling.teams) * tile_cost(tiling);
+    const int64_t team_ranges = ceil_div(ranges, std::max(resident / tiling.directions, 1));
+    tiling.teams = int(ceil_div(ranges, team_ranges));
+    tiling.team_rows = int(team_ranges * rows);
+    const double cost = team_ranges * tile_cost(tiling);
     if (schedule == Schedule::grid) return {tiling, cost * spec_.directions / tiling.directions};
 
     // A launch loads its weights during the previous one's work, if there is room for both.
@@ -219,9 +269,10 @@ class Planner {
 
 }  // namespace
 
+const char* name_of(Schedule schedule) { return kNames[int(schedule)]; }
+
 Schedules schedules_named(const std::string& name) {
-  if (name == "default") return kDefaultSchedules;
-  if (name == "fastest") return (1u << kScheduleCount) - 1;
+  if (name == "default" || name == "fastest") return kAllSchedules;
   std::string known = "default, fastest";
   for (int i = 0; i < kScheduleCount; ++i) {
     if (name == kNames[i]) return only(Schedule(i));
@@ -230,8 +281,17 @@ Schedules schedules_named(const std::string& name) {
   throw std::invalid_argument("unknown CUDA schedule '" + name + "'; choose from " + known);
 }
 
-Plan make_plan(const Problem& problem, Pass pass, const Limits& limits, Schedules allowed) {
-  return Planner(problem, pass, limits).plan(allowed);
+Problem problem_of(const Layer& layer) {
+  return {layer.spec, layer.sequence.steps, layer.sequence.batch, layer.allow_tf32,
+          layer.saving == Saving::checkpoints};
+}
+
+Plan make_plan(const Problem& problem, Pass pass, const Limits& limits, Schedules allowed, Schedules usable) {
+  return Planner(problem, pass, limits).plan(allowed, usable);
+}
+
+std::vector<Plan> ranked_plans(const Problem& problem, Pass pass, const Limits& limits, Schedules allowed) {
+  return Planner(problem, pass, limits).ranked(allowed);
 }
 
 std::string describe(const Plan& plan) {
@@ -250,7 +310,8 @@ std::string describe(const Plan& plan) {
     add("tensor_cores", tiling.tensor_cores);
   }
   add("chunk_steps", plan.chunk_steps);
-  return text + " (" + plan.reason + ")";
+  add("estimated_ns", int64_t(1000 * plan.cost));
+  return *plan.reason ? text + " (" + plan.reason + ")" : text;
 }
 
 }  // namespace fused_rnn::cuda

@@ -7,7 +7,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
+import fused_rnn
 from fused_rnn import _cuda_backend, _native
 from fused_rnn._ops import schema
 
@@ -38,7 +40,7 @@ def plan(
 @settings(max_examples=1000, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     limits=st.sampled_from([H100, A100, T4, H100 | {"multiprocessors": 7}]),
-    schedule=st.sampled_from(["default", "fastest", *_cuda_backend.SCHEDULES]),
+    schedule=st.sampled_from(["default", *_cuda_backend.SCHEDULES]),
     problem=st.fixed_dictionaries(
         {
             "hidden": st.integers(1, 2500) | st.integers(1, 100_000),
@@ -62,7 +64,7 @@ def test_every_plan_fits_its_device(set_limits, limits, schedule, problem):
     )
     assert min(forward["chunk_steps"], problem["steps"]) * problem["batch"] < 2**31
     for found in (forward, backward):
-        assert found["schedule"] in ("stepwise", "tiled", schedule) or schedule == "fastest"
+        assert found["schedule"] in ("stepwise", "tiled", schedule) or schedule == "default"
         if found["schedule"] == "stepwise":
             continue
         assert problem["dtype"] != torch.float64
@@ -81,20 +83,20 @@ def test_every_plan_fits_its_device(set_limits, limits, schedule, problem):
 
 
 @pytest.mark.parametrize(
-    ("limits", "hidden", "default", "fastest"),
+    ("limits", "hidden", "schedule"),
     [
-        (H100, 128, "tiled", "block"),
-        (H100, 512, "tiled", "cluster"),
-        (A100, 512, "tiled", "grid"),
-        (H100, 1024, "tiled", "grid"),
-        (H100, 2048, "stepwise", "grid"),
-        (H100, 4096, "stepwise", "stepwise"),
+        (H100, 128, "block"),
+        (H100, 512, "cluster"),
+        (A100, 512, "grid"),
+        (H100, 1024, "grid"),
+        (H100, 2048, "grid"),
+        (H100, 4096, "stepwise"),
     ],
 )
-def test_the_team_grows_with_the_layer(set_limits, limits, hidden, default, fastest):
+def test_the_team_grows_with_the_layer(set_limits, limits, hidden, schedule):
     set_limits(**limits)
-    assert plan("default", hidden, batch=4)["schedule"] == default
-    assert plan("fastest", hidden, batch=4)["schedule"] == fastest
+    assert plan("default", hidden, batch=4)["schedule"] == schedule
+    assert plan("fastest", hidden, batch=4) == plan("default", hidden, batch=4)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +119,15 @@ def test_recompute_holds_about_an_eighth_of_the_steps(set_limits):
     set_limits(**H100)
     assert plan("default", 256, batch=32, steps=512)["chunk_steps"] == 512
     assert plan("default", 256, batch=32, steps=512, flags=schema.RECOMPUTE)["chunk_steps"] == 64
+
+
+def test_explain_names_the_schedule_of_each_pass():
+    with FakeTensorMode(), _cuda_backend.force_schedule("cluster"):
+        layer = fused_rnn.GRU(4, 32)
+        for name, weight in list(layer.named_parameters()):
+            setattr(layer, name, torch.nn.Parameter(torch.empty(weight.shape, device="cuda:0")))
+        text = fused_rnn.explain(layer, torch.empty(9, 2, 4, device="cuda:0"))
+    assert re.findall(r"(\w+) cluster:.* estimated_ns=\d+ \(forced\)", text) == ["forward", "backward"]
 
 
 def test_an_unknown_schedule_is_refused():

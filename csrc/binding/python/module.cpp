@@ -4,6 +4,8 @@
 
 #include "binding/python/entries.h"
 #include "cells/record.h"
+#include "core/host_kernels.h"
+#include "cpu/passes/passes.h"
 #include "cpu/plan/plan.h"
 #include "cpu/runtime/machine_limits.h"
 #include "cpu/runtime/team.h"
@@ -71,11 +73,16 @@ void set_overrides(int instruction_set, std::optional<int> direction_teams, std:
                       chunk_steps,     block_rows,      wavefront_threads, narrow};
 }
 
+constexpr HostKernels kHostKernels{
+    [](const Layer& layer) { cpu::forward({&layer, 1}, 1); },
+    [](const Layer& layer, const LayerGradients& gradients) { cpu::backward(layer, gradients, 1); }};
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   module.attr("compiler") = __VERSION__;
   module.attr("has_openmp") = cpu::has_openmp();
+  module.attr("host_kernels") = py::capsule(&kHostKernels);
   add_tables(module);
   add_direct_calls(module);
   add_packed_matrix(module);

@@ -13,19 +13,29 @@
 
 namespace fused_rnn::cuda {
 
+inline void require_architecture(int) {}
 inline int thread_index() { return host::position->thread; }
 inline int thread_count() { return host::position->threads; }
 inline int block_x() { return host::position->block_x; }
 inline int block_y() { return host::position->block_y; }
 inline int block_z() { return host::position->block_z; }
 inline int pinned(int value) { return value; }
+template <class T>
+T* pinned_global(T* pointer) {
+  return pointer;
+}
 
 template <class T = char>
 T* shared_memory(int offset = 0) {
   return reinterpret_cast<T*>(host::position->shared + offset);
 }
 
-using host::sync_block;
+constexpr int kTicksPerSecond = 4;
+using host::clock_ticks, host::sync_block;
+
+inline void sync_warp() {
+  host::with_warp(nullptr, [](void* const*) {});
+}
 
 template <class Real>
 Real shuffle_xor(Real value, int lane_mask) {
