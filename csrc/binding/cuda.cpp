@@ -148,6 +148,7 @@ std::string mismatch(int device) {
 STABLE_TORCH_LIBRARY_IMPL(fused_rnn, CUDA, library) {
   library.impl("forward", TORCH_BOX(&forward<CudaBackend<TorchGpu>>));
   library.impl("backward", TORCH_BOX(&backward<CudaBackend<TorchGpu>>));
+  library.impl("run_program", TORCH_BOX(&run_program<CudaBackend<TorchGpu>>));
 }
 
 PYBIND11_MODULE(_C_cuda, module) {

@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "binding/ops.h"
+#include "cuda/program_loop.h"
 #include "cuda/scheduler.h"
 
 namespace fused_rnn::binding {
@@ -48,6 +49,7 @@ class CudaBackend {
   void backward(const Layer& layer, const LayerGradients& gradients) {
     scheduler_.backward(gpu_, layer, gradients, settings(layer));
   }
+  void run(const program::Program& program) { cuda::run_program(gpu_, program); }
 
  private:
   const cuda::Settings& settings(const Layer& layer) {

@@ -148,7 +148,7 @@ _DIRECT = (
     "tanh",
 )
 # Their results must be floating-point.
-ARITHMETIC = {name: _unary(name) for name in _DIRECT} | _with_aliases(
+ARITHMETIC: dict[str, Callable[..., Any]] = {name: _unary(name) for name in _DIRECT} | _with_aliases(
     {
         "add radd": lambda input, other, *, alpha=1: input + other * alpha,
         "sub subtract": lambda input, other, *, alpha=1: input - other * alpha,

@@ -14,6 +14,7 @@ from .._export.standard import why_no_kernels
 from .._ops.checks import autocast_dtype, check_storage, holds_values
 from .autograd import Kernel
 from .graph import Unfusable
+from .proof import why_unproved
 from .surroundings import Surroundings
 from .tape import Tape
 from .translate import Step, translate
@@ -84,7 +85,10 @@ def why_not_tried(loop: Loop) -> str:
         return "there is nothing to compute"
     if _torch.is_making_graph():
         return "the call is being traced"
-    return why_no_kernels(tensors[0].device) and "there are no kernels for this device"
+    device = tensors[0].device
+    if why_no_kernels(device):
+        return "there are no kernels for this device"
+    return why_unproved(device) if device.type == "cuda" else ""
 
 
 def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | str]:

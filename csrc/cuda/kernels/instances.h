@@ -3,8 +3,12 @@
 
 #include "cuda/kernels.h"
 #include "cuda/kernels/numbers.h"
+#include "cuda/primitives/thread.h"
 
 namespace fused_rnn::cuda {
+
+// Of a thread in a utility_launch.
+FUSED_DEVICE int64_t index_in_grid() { return int64_t(block_x()) * kUtilityThreads + thread_index(); }
 
 template <class Params>
 Kernel<Params> kernel_of(void (*entry)(FUSED_PARAMS_TYPE(Params))) {

@@ -7,8 +7,6 @@ namespace {
 
 constexpr int kWarps = kUtilityThreads / kWarpSize;
 
-FUSED_DEVICE int64_t index_in_grid() { return int64_t(block_x()) * kUtilityThreads + thread_index(); }
-
 template <class Real>
 FUSED_KERNEL(kUtilityThreads, 1)
 void copy(FUSED_PARAMS(CopyParams) p) {

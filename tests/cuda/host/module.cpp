@@ -148,6 +148,13 @@ struct HostBackend : CudaBackend<HostGpu> {
     CudaBackend::backward(layer, gradients);
   }
 
+  // Its proof is Python's.
+  void run(const program::Program& program) {
+    const int64_t unproved = card.counts["unproved"];
+    CudaBackend::run(program);
+    card.counts["unproved"] = unproved;
+  }
+
   // A result that no kernel writes is then a NaN.
   void prepare(const Tensor& fresh) {
     if (fresh.numel()) std::memset(fresh.data_ptr(), 0xff, fresh.numel() * fresh.element_size());
@@ -177,6 +184,7 @@ void plant(const std::string& fault, const std::string& kind) {
 STABLE_TORCH_LIBRARY_IMPL(fused_rnn, CPU, library) {
   library.impl("forward", TORCH_BOX(&forward<HostBackend>));
   library.impl("backward", TORCH_BOX(&backward<HostBackend>));
+  library.impl("run_program", TORCH_BOX(&run_program<HostBackend>));
 }
 
 PYBIND11_MODULE(cuda_on_host, module) {

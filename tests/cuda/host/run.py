@@ -19,7 +19,7 @@ ROOT = HERE.parents[2]
 BUILD = ROOT / "build" / "cuda_host"
 DEFAULT_TESTS = [
     "-q",
-    *(f"tests/cuda/test_cuda_{name}.py" for name in ("schedules", "planner", "proofs", "timing", "hooks")),
+    *(f"tests/cuda/test_cuda_{name}.py" for name in ("schedules", "planner", "proofs", "timing", "hooks", "scan")),
 ]
 
 # The sanitizer does not follow fibers from stack to stack, so it is told to leave stacks alone.
@@ -38,7 +38,7 @@ def build():
     sources = [*(ROOT / "csrc/cuda/kernels").glob("*.cu"), *(ROOT / "csrc/cuda").glob("*.cpp")]
     sources += [
         *HERE.glob("*.cpp"),
-        *(ROOT / "csrc/binding" / name for name in ("validate.cpp", "layout.cpp")),
+        *(ROOT / "csrc/binding" / name for name in ("validate.cpp", "layout.cpp", "program.cpp")),
     ]
     # This folder comes first, so its cuda/primitives hide the real ones.
     includes = [HERE, ROOT / "csrc", pybind11.get_include(), *include_paths(), sysconfig.get_path("include")]
