@@ -19,7 +19,7 @@ from tqdm import tqdm
 from bench import tables
 from bench.cases import CELLS, Case
 from bench.results import DIRECTORY, Results, Row, describe_machine
-from bench.speed import PEERS, Settings, WrongResult
+from bench.speed import ALL_PEERS, Settings, WrongResult
 from bench.suites import SUITES, Shapes, Suite
 from fused_rnn import _native
 
@@ -48,7 +48,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--threads", type=positive, default=torch.get_num_threads())
     add("--dtype", nargs="+", choices=DTYPES, help="default: float32 on the CPU, all three on CUDA")
-    add("--peers", nargs="*", choices=PEERS, help="default: all that are installed")
+    add("--peers", nargs="*", choices=ALL_PEERS, help="default: all that are installed")
     add("--seconds", type=float, default=0.1, help="for each contender in each case (default: %(default)s)")
     add("--shape", type=shape, nargs="+", metavar="T,B,I,H[,LAYERS[,DIRECTIONS]]", help="your own shapes")
     add("--seed", type=int, default=Shapes.seed, help="of the random shapes")
@@ -81,11 +81,11 @@ def parse_arguments() -> argparse.Namespace:
     brief = arguments.quick or arguments.shape
     arguments.suites = arguments.suites or (["training", "inference"] if brief else suites)
 
-    missing = [peer for peer in arguments.peers or PEERS if not importlib.util.find_spec(peer)]
+    missing = [peer for peer in arguments.peers or ALL_PEERS if not importlib.util.find_spec(peer)]
     if missing and arguments.peers:
         parser.error(f"--peers: {missing[0]} is not installed")
     if arguments.peers is None:
-        arguments.peers = [peer for peer in PEERS if peer not in missing]
+        arguments.peers = [peer for peer in ALL_PEERS if peer not in missing]
         if missing and arguments.device == "cpu":
             print(f"Not installed, so not compared: {', '.join(missing)}", file=sys.stderr)
     arguments.dtype = arguments.dtype or (DTYPES if arguments.device == "cuda" else ["float32"])

@@ -15,10 +15,10 @@ from bench.cases import CELLS, Case
 from bench.integration import FUSED, NOT_OUR_KERNELS, UNFUSED
 from bench.results import DIRECTORY, Results, Row
 from bench.suites import SUITES
-from bench.targets import is_large
+from bench.targets import is_compared, is_large
 
 BEGIN, END = "<!-- results: written by python -m bench.report -->", "<!-- end of results -->"
-PEER_NAMES = {"torch": "torch.nn", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+PEER_NAMES = {"torch": "torch.nn", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "jax": "JAX"}
 LONG_GRID, SEQUENCES, FRAMES = "Grid, T=100", "Whole sequences", "Frame by frame"
 PATH_KINDS = {"Fused": FUSED, "Unfused": UNFUSED, "The same kernels on both sides": NOT_OUR_KERNELS}
 # The chart's panels: a title, and the kind of case that README.md quotes
@@ -77,6 +77,8 @@ def _kind(suite: str, case: Case) -> str:
             return (
                 FRAMES if case.mode == "stream" else "Grid, T=100" if case.group == "grid" else "Other shapes"
             )
+        case "scan" if case.variant != "mask":
+            return f"H={case.hidden}, B={case.batch}" if is_compared(case) else "Other shapes"
         case "interfaces":
             return "`functional`, other layouts, packed input, autocast"
         case "enable" if case.mode == "cell":

@@ -17,6 +17,7 @@ from bench.workloads import RANDOM_OPTIONS, Workload
 
 RUNTIMES = {"onnxruntime": runtimes.onnxruntime_calls, "openvino": runtimes.openvino_calls}
 PEERS = ("torch", *RUNTIMES)
+ALL_PEERS = (*PEERS, "jax")
 
 
 @dataclass(frozen=True)

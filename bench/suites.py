@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from bench import enable, integration, memory, narrow, serving, speed
+from bench import enable, integration, memory, narrow, scan, serving, speed
 from bench.cases import CELLS, CLEANRL, Case, grid, published, random_shapes
+from bench.own_cells import FAMILIES, HEADS
 from bench.results import Row
 from bench.speed import Settings
 from bench.workloads import INTERFACES, OPTIONS, has_option
@@ -164,6 +165,20 @@ def _enable(shapes: Shapes) -> list[Case]:
     return shapes.choose(sequences, MODES) + [replace(c, steps=1, layers=1, directions=1) for c in steps]
 
 
+def _scan(shapes: Shapes) -> list[Case]:
+    sizes = shapes.choose(_square((100, 16, 64), (100, 64, 256)), ["training"])
+    others = shapes.choose(
+        _square((100, 32, 128), (100, 16, 512), (100, 4, 96), cells=["lstm"]), ["training"]
+    )
+    own = [replace(case, variant=name) for case in sizes for name in FAMILIES[case.cell]]
+    own += [replace(case, variant="lstm") for case in others if not shapes.custom]
+    own = [replace(c, layers=1, directions=1) for c in own if c.variant != "slstm" or c.hidden % HEADS == 0]
+    masked = shapes.choose(
+        _square((100, 16, 64), (100, 32, 128), (100, 64, 256), cells=["lstm", "gru"]), MODES
+    )
+    return own + [replace(case, variant="mask") for case in masked]
+
+
 CPU = ("cpu",)
 SUITES = {
     "training": Suite("Training", lambda shapes: shapes.standard("training")),
@@ -218,6 +233,9 @@ SUITES = {
         dtypes=("float32",),
     ),
     "options": Suite("Options", _options, speed.against_plain, baseline="plain", dtypes=("float32",)),
+    "scan": Suite(
+        "Cells of one's own, and mask", _scan, scan.measure, ("torch", "jax"), "built-in", dtypes=("float32",)
+    ),
     "memory": Suite("Peak memory", _memory, memory.measure, baseline="output"),
     "growth": Suite("Ten times the length", _growth, _against_a_tenth, (), baseline="linear", devices=CPU),
     "stress": Suite("Under stress", _stress, speed.under_stress, baseline="plain", devices=CPU),

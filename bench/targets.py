@@ -95,6 +95,7 @@ def _cpu_targets() -> Iterator[Target]:
     yield Target("bfloat16", "H >= 256, B >= 16: speed over float32", 1.7, is_large, lambda row: 1 / row.cost)
     yield Target("bfloat16", "H >= 256, B >= 16: ratio", 1, is_large)
     yield from _narrow_targets()
+    yield from _scan_targets()
     yield Target("avx2", "Every case: ratio", 1)
     yield Target("integration", "Fused paths: ratio", 1, lambda case: case.variant in FUSED)
     yield Target("integration", "Unfused paths: ratio", 0.667, lambda case: case.variant in UNFUSED)
@@ -115,6 +116,23 @@ def _cpu_targets() -> Iterator[Target]:
     yield Target("stress", "Beside a busy core: ratio", 1, _where(variant="busy_core"))
     yield Target("stress", "More threads than cores: ratio", 1, _where(variant="oversubscribed"))
     yield _cost("stress", "Denormal gradients: time over ordinary", _PROPORTIONAL, _where(variant="denormal"))
+
+
+def _scan_targets() -> Iterator[Target]:
+    def over(peer: str) -> Figure:
+        return lambda row: row.peers[peer] / row.ours if peer in row.peers else None
+
+    yield _cost("scan", "A hand-written LSTM: time over the built-in one's", 1.4, _where(variant="lstm"))
+    for hidden, batch, bound in ((64, 16, 10), (256, 64, 2)):
+        text = f"H={hidden}, B={batch}: mean speed over the Python loop"
+        yield Target("scan", text, bound, _where(hidden=hidden, batch=batch), over("torch"), _mean)
+    yield Target("scan", "Both sizes: mean speed over jax.lax.scan", 2, is_compared, over("jax"), _mean)
+    yield _cost("scan", "mask: time over the plain layer's", 1.15, _where(variant="mask"))
+
+
+def is_compared(case: Case) -> bool:
+    """The two sizes at which scan's suite has every cell."""
+    return (case.hidden, case.batch) in ((64, 16), (256, 64))
 
 
 def _narrow_targets() -> Iterator[Target]:

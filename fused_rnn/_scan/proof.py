@@ -21,7 +21,9 @@ def why_unproved(device: torch.device) -> str:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             _verdicts[device] = _compare(device, torch.float64, 1e-9) or _compare(device, torch.float32, 2e-2)
         if _verdicts[device]:
-            message = f"fused_rnn.scan runs as a Python loop on {device}: {_verdicts[device]}. Please report it"
+            message = (
+                f"fused_rnn.scan runs as a Python loop on {device}: {_verdicts[device]}. Please report it"
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
     return _verdicts[device]
 
@@ -30,7 +32,9 @@ def _sample() -> Recurrence:
     """It has every kind of stage, and some functions from the device's own library."""
     x, bias, h = graph.given(0, _WIDTH, True), graph.given(1, _WIDTH, False), graph.state(2, _WIDTH)
     window = Window(3, (_WIDTH, _WIDTH))
-    gate = lanes("sigmoid", graph.product(x, window, True, _WIDTH, bias) + graph.product(h, window, False, _WIDTH))
+    gate = lanes(
+        "sigmoid", graph.product(x, window, True, _WIDTH, bias) + graph.product(h, window, False, _WIDTH)
+    )
     values = graph.join(lanes(name, gate) for name in ("exp", "log", "sqrt", "sin", "erf"))
     following = lanes("tanh", h * gate - graph.total(gate) / _WIDTH)
     return Recurrence(4, (values,), ((h, following),), ((Outer(gate, x, window),),))

@@ -115,3 +115,10 @@ def test_only_gated_cells_remember(example, tmp_path):
     assert rnn > 0.12  # guessing gives 0.167
     assert max(gated) < 0.03
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_cell_of_its_own_follows_the_loop_s_loss(example):
+    printed = example("own_cell.py", "--steps", 25, "--hidden", 24)
+    (first, _), (fused, looped) = figures("first loss", printed), figures("last loss", printed)
+    assert "Fused" in printed and fused < first - 1.5
+    assert fused == pytest.approx(looped, abs=3e-4)

@@ -34,7 +34,13 @@ def test_a_changed_word_is_refused_or_harmless(call):
 
 @pytest.mark.parametrize("index", range(4))
 @pytest.mark.parametrize(
-    "change", [lambda t: t[..., 1:], lambda t: t.double(), lambda t: t[None, None, None], lambda t: t[..., :1].expand_as(t)]
+    "change",
+    [
+        lambda t: t[..., 1:],
+        lambda t: t.double(),
+        lambda t: t[None, None, None],
+        lambda t: t[..., :1].expand_as(t),
+    ],
 )
 def test_a_misshapen_operand_is_refused(call, index, change):
     words, operands = call

@@ -19,7 +19,10 @@ ROOT = HERE.parents[2]
 BUILD = ROOT / "build" / "cuda_host"
 DEFAULT_TESTS = [
     "-q",
-    *(f"tests/cuda/test_cuda_{name}.py" for name in ("schedules", "planner", "proofs", "timing", "hooks", "scan")),
+    *(
+        f"tests/cuda/test_cuda_{name}.py"
+        for name in ("schedules", "planner", "proofs", "timing", "hooks", "scan")
+    ),
 ]
 
 # The sanitizer does not follow fibers from stack to stack, so it is told to leave stacks alone.
