@@ -95,7 +95,6 @@ def _loop(cell: Any, input: Tensor, state: Any) -> tuple[Tensor, Any]:
 def _jax_call(own: OwnCell, *tensors: Any) -> Call:
     import jax
     import jax.numpy as jnp
-    import numpy as np
 
     def layer_norm(x: Any, gain: Any, shift: Any) -> Any:
         return (x - x.mean(1, keepdims=True)) * jax.lax.rsqrt(x.var(1, keepdims=True) + 1e-5) * gain + shift
@@ -128,4 +127,4 @@ def _jax_call(own: OwnCell, *tensors: Any) -> Call:
         return output, d_input, *(d_weights[name] for name in names)
 
     arrays = jax.tree.map(lambda tensor: jnp.asarray(tensor.detach().numpy()), tensors)
-    return lambda: tuple(map(np.asarray, train(*arrays)))  # which waits, and copies nothing
+    return lambda: tuple(map(torch.from_dlpack, jax.block_until_ready(train(*arrays))))

@@ -1,13 +1,14 @@
 """A mask, or packed input, as a call with `lengths`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import axes
 from .call import Call, Engine
-from .checks import check_call
+from .checks import check_call, check_storage, holds_values
 from .marks import as_marks, check_marks, live_steps
 from .schema import CELLS
 
@@ -16,7 +17,12 @@ def run_masked(engine: Engine, call: Call, given: Tensor) -> Sequence[Tensor]:
     """Moves each row's live steps to its front, and the results back. Masked steps so cost no products."""
     mask = as_marks(given, "mask", call.input)
     assert mask is not None
-    if call.input.dim() not in (2, 3) or call.lengths is not None or call.reset is not None:
+    if (
+        call.input.dim() not in (2, 3)
+        or 0 in call.input.shape
+        or call.lengths is not None
+        or call.reset is not None
+    ):
         check_call(call)
     check_marks(mask, "mask", call.input.shape[:-1])
     mask = axes.to_time_major(mask.unsqueeze(-1), axes.is_unbatched(call), axes.is_batch_first(call))
@@ -29,13 +35,15 @@ def _run_compacted(engine: Engine, call: Call, mask: Tensor) -> list[Tensor]:
     assert live is not None
     tokens, so_far = torch.arange(steps * batch, device=live.device), live.cumsum(0)
     # A live step follows its row's earlier ones. A masked one moves back by the live steps after it.
-    lengths, times = live.sum(0), tokens.view(steps, batch)
-    targets = torch.where(live, (so_far - 1) * batch + tokens[:batch], (lengths - so_far) * batch + times)
-    targets = targets.flatten()
-    sources = torch.empty_like(tokens).scatter(0, targets, tokens)
+    lengths = so_far[-1]
+    moves = torch.where(
+        live, so_far - torch.arange(1, steps + 1, device=live.device)[:, None], lengths - so_far
+    )
+    targets = tokens.add(moves.flatten(), alpha=batch)
+    sources = tokens.scatter(0, targets, tokens)
 
     reset = None if call.reset is None else _permuted(call.reset & live, sources, targets)
-    input = _permuted(call.input, sources, targets)
+    input = _permuted(check_storage(call.input, "input"), sources, targets)
     output, *states = engine(call._replace(input=input, lengths=lengths, reset=reset))
     count = CELLS[call.cell].states
     finals, histories = states[:count], states[count:]
@@ -50,7 +58,23 @@ def _run_compacted(engine: Engine, call: Call, mask: Tensor) -> list[Tensor]:
 
 def _permuted(sequence: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
     """`sequence` is (T, B, ...), and `order` numbers its T * B rows."""
-    return sequence.flatten(0, 1).index_select(0, order).view(sequence.shape)
+    rows = sequence.flatten(0, 1)
+    if rows.requires_grad and holds_values(rows):
+        return _Permute.apply(rows, order, inverse).view(sequence.shape)
+    return rows.index_select(0, order).view(sequence.shape)
+
+
+class _Permute(torch.autograd.Function):
+    """index_select's own backward pass adds rows up, which takes eight times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.inverse = inverse
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, ctx.inverse), None, None
 
 
 def run_padded(engine: Engine, call: Call) -> list[Tensor]:

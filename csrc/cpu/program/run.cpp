@@ -13,12 +13,13 @@ using program::Buffer, program::Kind, program::Place, program::Program, program:
 // The plain RNN layer whose products and element-wise work cost what the program's do.
 Workload workload_of(const Program& program) {
   constexpr int64_t kInstructionCost = 6;  // in multiply-adds
+  constexpr double kRealsAMeeting = 2000;  // slices hand each other every stage's results
   int64_t columns = 1, stepwise = 0, hoisted = 0;
-  int meetings = 0;
+  double meetings = 0;
   for (const program::Stage& stage : std::span(program.stages, program.stage_count)) {
     columns = std::max(columns, stage.width);
     (stage.hoisted ? hoisted : stepwise) += stage.width * (stage.depth + stage.count * kInstructionCost);
-    meetings += !stage.hoisted;
+    meetings += (stage.hoisted ? 0 : 1) + program.batch * stage.width / kRealsAMeeting;
   }
   const Spec spec{.dtype = program.real,
                   .directions = 1,
@@ -29,7 +30,7 @@ Workload workload_of(const Program& program) {
           .steps = program.steps,
           .batch = program.batch,
           .tokens = program.steps * program.batch,
-          .more_meetings = meetings};
+          .more_meetings = int(std::min(meetings, 1e6))};
 }
 
 // One thread's part. A team shares its buffers, splits each stage by column, and meets after it.
