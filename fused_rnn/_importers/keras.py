@@ -1,5 +1,6 @@
 """from_keras. It reads a layer through its own methods, so Keras 2 and 3 serve alike, on any backend."""
 
+import sys
 import warnings
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._nn.activations import NamedActivation
 from .._nn.imported import MERGES
 from .layer import Layer, activation_options, in_our_order, make_layer, to_tensor
 
@@ -20,6 +22,12 @@ _CLASSES = {
     ),
     "GRU": ("GRU", (1, 0, 2), {"gates": "recurrent_activation", "candidate": "activation"}),
     "SimpleRNN": ("RNN", (0,), {"candidate": "activation"}),
+}
+_SAME_NAMES = "sigmoid tanh relu relu6 hard_tanh hard_silu elu selu gelu silu mish softsign softplus exponential"
+_ACTIVATIONS = {name: NamedActivation(name) for name in _SAME_NAMES.split()} | {
+    "linear": NamedActivation("affine", (1.0, 0.0)),
+    "leaky_relu": NamedActivation("leaky_relu", (0.2,)),
+    "swish": NamedActivation("silu"),
 }
 
 # Every key of a layer's config is in one of these. One that a later Keras adds is refused.
@@ -132,15 +140,22 @@ def _read(layer: Any) -> _Direction:
     options = {"batch_first": not settings["time_major"], "recurrent_dropout": settings["recurrent_dropout"]}
     if family == "GRU":
         options["reset_after"] = settings["reset_after"]
-    for place, name in places.items():
-        settings[name] = _function_name(getattr(layer.cell, name))
-        options |= activation_options(family, place, settings[name], f"{name}={settings[name]}")
+    settings |= {name: _activation(name, getattr(layer.cell, name)) for name in places.values()}
+    functions = {place: settings[name] for place, name in places.items()}
+    options |= activation_options(family, functions, f"activation={settings['activation']}")
     return _Direction(settings, options, _weights(arrays, order))
 
 
-def _function_name(function: Any) -> str:
-    """A function of the user's own may have any name."""
-    return function.__name__ if _is_keras_s(function) and hasattr(function, "__name__") else repr(function)
+def _activation(setting: str, function: Any) -> NamedActivation:
+    # A function of the user's own may have any name. Outside `activations`, Keras's have other defaults.
+    name = getattr(function, "__name__", "") if _is_keras_s(function) else ""
+    if name in ("sigmoid", "tanh", "relu") or (name and ".activations" in function.__module__):
+        if name == "hard_sigmoid":
+            package = sys.modules[function.__module__.partition(".")[0]]
+            return NamedActivation(name, (0.2 if package.__version__.startswith("2.") else 1 / 6, 0.5))
+        if name in _ACTIVATIONS:
+            return _ACTIVATIONS[name]
+    raise ValueError(f"{setting}={name or function!r} cannot be reproduced")
 
 
 def _weights(arrays: list[np.ndarray], order: tuple[int, ...]) -> dict[str, Tensor]:

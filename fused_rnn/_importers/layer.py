@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._native import DTYPES
+from .._nn.activations import NamedActivation
 from .._nn.imported import ADDITIONS, ImportedGRU, ImportedLSTM, ImportedRNN
 from .._nn.layers import GRU, LSTM, RNN
 from .._ops import schema
@@ -19,26 +20,28 @@ _CLASSES: dict[str, tuple[type[Layer], type[Layer]]] = {
     "RNN": (RNN, ImportedRNN),
 }
 
-# For each family and each place of an activation: the functions that the layers have there, and the
-# constructor's arguments that choose them. The functions have Keras's names.
-_ACTIVATIONS: dict[tuple[str, str], dict[str, dict[str, Any]]] = {
-    ("LSTM", "gates"): {"sigmoid": {}},
-    ("LSTM", "candidate"): {"tanh": {}},
-    ("LSTM", "output"): {"tanh": {}},
-    ("GRU", "gates"): {"sigmoid": {}},
-    ("GRU", "candidate"): {"tanh": {}},
-    ("RNN", "candidate"): {"tanh": {}, "relu": {"nonlinearity": "relu"}},
-}
+SIGMOID, TANH, RELU = map(NamedActivation, ("sigmoid", "tanh", "relu"))
 
 
-def activation_options(family: str, place: str, function: str, setting: str) -> dict[str, Any]:
-    """`setting` is how the source spells it, for the error."""
-    known = _ACTIVATIONS[family, place]
-    if function not in known:
+def activation_options(family: str, functions: Mapping[str, NamedActivation], setting: str) -> dict[str, Any]:
+    """The constructor's arguments for the functions at "gates", "candidate" and "output".
+
+    `setting` is how the source spells them, for the error.
+    """
+    candidate = functions["candidate"]
+    if family == "RNN":
+        if candidate not in (TANH, RELU):
+            raise ValueError(f"{setting} cannot be reproduced: our RNN has tanh or relu, not {candidate}")
+        return {"nonlinearity": candidate.name}
+    if (output := functions.get("output", candidate)) != candidate:
         raise ValueError(
-            f"{setting} cannot be reproduced: for its {place}, our {family} has {' or '.join(known)}"
+            f"{setting} cannot be reproduced: our LSTM has one function for its candidate and its output, "
+            f"not {candidate} and {output}"
         )
-    return known[function]
+    return {
+        "activation": None if candidate == TANH else candidate,
+        "gate_activation": None if functions["gates"] == SIGMOID else functions["gates"],
+    }
 
 
 def to_tensor(array: np.ndarray, name: str) -> Tensor:

@@ -1,5 +1,6 @@
 """from_onnx."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._export.onnx import NODES, PEEPHOLE_ORDER
+from .._nn.activations import NamedActivation
 from .layer import Layer, activation_options, in_our_order, make_layer, to_tensor
 
 if TYPE_CHECKING:
@@ -24,8 +26,18 @@ _FOREIGN = {
     "DynamicQuantizeLSTM": "it rounds its operands to 8 bits. Import the model from before quantization",
     "AttnLSTM": "it has attention",
 }
-# None of our activations takes an alpha or a beta, and output_sequence only says whether Y is wanted.
-_CHANGE_NO_RESULT = ("activation_alpha", "activation_beta", "output_sequence")
+_CHANGE_NO_RESULT = ("output_sequence",)  # it only says whether Y is wanted
+# Our name for each function, and the defaults of the parameters that it takes.
+_PARAMETERS = ("activation_alpha", "activation_beta")
+_ACTIVATIONS: dict[str, tuple[str, tuple[float | None, ...]]] = {
+    **{name: (name, ()) for name in ("sigmoid", "tanh", "relu", "softsign", "softplus")},
+    "affine": ("affine", (None, None)),
+    "leakyrelu": ("leaky_relu", (0.01,)),
+    "thresholdedrelu": ("thresholded_relu", (None,)),
+    "scaledtanh": ("scaled_tanh", (None, None)),
+    "hardsigmoid": ("hard_sigmoid", (0.2, 0.5)),
+    "elu": ("elu", (1.0,)),
+}
 
 
 def from_onnx(model: Any) -> dict[str, Layer]:
@@ -62,13 +74,15 @@ def _read(family: str, attributes: dict[str, Any], inputs: dict[str, str], scope
     if direction not in ("forward", "reverse", "bidirectional"):
         raise ValueError(f"direction={direction!r} is unknown")
     count = 2 if direction == "bidirectional" else 1
-    options = _activations(family, attributes.pop("activations", None), count)
+    options = _activations(family, attributes, count)
     options["batch_first"] = _switch(attributes, "layout")
     if family == "GRU":
         options["reset_after"] = _switch(attributes, "linear_before_reset")
     if "P" in inputs:
         options["peephole"] = True
     is_coupled = family == "LSTM" and _switch(attributes, "input_forget")
+    if is_coupled and not _is_symmetric(options["gate_activation"]):
+        raise ValueError(f"input_forget=1 cannot be reproduced with {options['gate_activation']} at the gates")
     hidden_size = attributes.pop("hidden_size", None)
     for name, value in attributes.items():
         if name not in _CHANGE_NO_RESULT:
@@ -88,19 +102,35 @@ def _switch(attributes: dict[str, Any], name: str) -> bool:
     return bool(value)
 
 
-def _activations(family: str, given: list[str] | None, count: int) -> dict[str, Any]:
+def _activations(family: str, attributes: dict[str, Any], count: int) -> dict[str, Any]:
     places = _OPERATORS[family][1]
-    names = given or list(places.values()) * count
+    names = attributes.pop("activations", None) or list(places.values()) * count
     # The RNN's default in the specification has two, whatever the direction.
     if len(names) != len(places) * count and not (family == "RNN" and len(names) == 2):
         raise ValueError(f"activations={names} should have {len(places) * count} entries")
-    directions: list[dict[str, Any]] = [{} for _ in range(count)]
-    for index, options in enumerate(directions):
-        for place, name in zip(places, names[index * len(places) :], strict=False):
-            options |= activation_options(family, place, name.lower(), f"{name} in activations={names}")
-    if directions[0] != directions[-1]:
-        raise ValueError(f"activations={names} differ between the directions")
-    return directions[0]
+    unread = {key: iter(attributes.pop(key, ())) for key in _PARAMETERS}
+    functions = [_activation(name, unread) for name in names[: len(places) * count]]
+    if functions[: len(places)] != functions[-len(places) :]:
+        raise ValueError(f"activations={names} differ between the directions, or their parameters do")
+    return activation_options(family, dict(zip(places, functions, strict=False)), f"activations={names}")
+
+
+def _activation(given: str, unread: dict[str, Iterator[float]]) -> NamedActivation:
+    """Each function takes the next alpha and beta only if it has a use for them."""
+    if given.lower() not in _ACTIVATIONS:
+        raise ValueError(f"{given} in its activations is unknown")
+    name, defaults = _ACTIVATIONS[given.lower()]
+    parameters = []
+    for key, default in zip(_PARAMETERS, defaults, strict=False):
+        if (value := next(unread[key], default)) is None:
+            raise ValueError(f"{given} in its activations lacks an {key}, and runtimes differ in the default")
+        parameters.append(float(np.float32(value)))  # so that a default equals its given twin
+    return NamedActivation(name, tuple(parameters))
+
+
+def _is_symmetric(gate: NamedActivation | None) -> bool:
+    """Whether 1 - gate(a) is gate(-a)."""
+    return gate is None or (gate.name in ("hard_sigmoid", "affine") and gate.parameters[1] == 0.5)
 
 
 def _weights(
@@ -139,7 +169,7 @@ def _weights(
 
 
 def _couple_gates(weights: dict[str, Tensor]) -> None:
-    """input_forget makes f = 1 - i, and 1 - sigmoid(a) is sigmoid(-a). Each weight starts with i, then f."""
+    """input_forget makes f = 1 - i, which is gate(-a) for i = gate(a). Each weight starts with i, then f."""
     hidden = weights["weight_hh"].shape[1]
     for weight in weights.values():
         weight[hidden : 2 * hidden] = -weight[:hidden]

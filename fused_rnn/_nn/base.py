@@ -13,6 +13,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from .._ops import schema
 from .._ops.options import ACTIVATIONS, OPTIONS, WITH_WEIGHTS, check_combination, check_option
 from .._ops.packed import PackedWeight
+from .private import KeepsOpacusHooks
 
 Device = torch.device | str | int | None
 Activation = Callable[[torch.Tensor], torch.Tensor]
@@ -20,7 +21,7 @@ Activation = Callable[[torch.Tensor], torch.Tensor]
 _module_call = nn.Module.__call__  # fx patches it while it traces
 
 
-class FusedModule(nn.Module):
+class FusedModule(KeepsOpacusHooks):
     """Comes before the torch.nn class among a class's bases."""
 
     _options: tuple[str, ...] = ()  # the keys of OPTIONS that the class takes

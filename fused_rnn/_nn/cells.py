@@ -17,6 +17,7 @@ from .._ops.schema import CELL_NUMBERS
 from .._scan.layers import run_with_activations
 from .._torch import read_weights
 from .base import Activation, Device, FusedModule
+from .private import PrivateEngine
 
 
 class FusedCell(FusedModule, nn.RNNCellBase):
@@ -31,7 +32,9 @@ class FusedCell(FusedModule, nn.RNNCellBase):
         cell, weights, flags = self._cell(), read_weights(self), self._flags
         if weights[2] is None or weights[3] is None:
             weights, flags = without_none(weights, flags)
-        engine = run if self._activations is None else partial(run_with_activations, self._activations)
+        engine: Any = run if self._activations is None else partial(run_with_activations, self._activations)
+        if self._opacus_hooks:
+            engine = PrivateEngine(self, engine, input, weights)
         state = engine(Call(input, weights, cell, flags, () if hx is None else split_state(hx, cell)))
         return state[0] if len(state) == 1 else tuple(state)
 
@@ -75,7 +78,7 @@ class LSTMCell(FusedCell, nn.LSTMCell):
 
 
 class GRUCell(FusedCell, nn.GRUCell):
-    """torch.nn.GRUCell on fused kernels, with `reset_after`, `layer_norm` and the activations as for `GRU`."""
+    """torch.nn.GRUCell on fused kernels, with `reset_after`, `layer_norm` and activations as for `GRU`."""
 
     _namesake_forward = namesake_forward(nn.GRUCell)
     reset_after: bool

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._ops import axes, schema
 from .._ops.frontend import Lengths, State, join_state
+from .._ops.marks import as_marks, check_marks
 from .layer_base import FusedLayer
 from .layers import GRU, LSTM, RNN
 
@@ -76,8 +77,8 @@ class ImportedLayer(FusedLayer):
             raise ValueError(f"{self} takes no PackedSequence: pass padded input and `lengths`")
         if input.dim() not in (2, 3):
             raise ValueError(f"Expected input to be 2D or 3D, got {input.dim()}D instead")
-        if is_reversed and (reset is not None or mask is not None or return_states):
-            raise ValueError("mask, reset and return_states cannot be used with a layer that runs in reverse")
+        if is_reversed and (reset is not None or return_states):
+            raise ValueError("reset and return_states cannot be used with a layer that runs in reverse")
         layout = input.dim() == 2, self.batch_first
         lengths = self.sequence_lens if lengths is None else lengths
 
@@ -88,6 +89,10 @@ class ImportedLayer(FusedLayer):
             steps = steps * F.dropout(steps.new_ones(steps.shape[1:]), self.input_dropout)
         if is_reversed:
             steps = _reverse_rows(steps, lengths)
+        if is_reversed and (mask := as_marks(mask, "mask", input)) is not None:
+            check_marks(mask, "mask", input.shape[:-1])
+            marks = _reverse_rows(axes.to_time_major(mask.unsqueeze(-1), *layout), lengths)
+            mask = axes.from_time_major(marks, *layout).squeeze(-1)
         output, *states = super().forward(
             axes.from_time_major(steps, *layout),
             hx,

@@ -16,6 +16,7 @@ from .._ops.schema import BATCH_FIRST, RETURN_STATES
 from .._scan.layers import run_with_activations
 from .._torch import FlatWeights
 from .base import FusedModule
+from .private import PrivateEngine
 
 _STOCK_PERMUTATIONS = (nn.RNNBase.permute_hidden, nn.LSTM.permute_hidden)
 _CHECKS = (
@@ -78,10 +79,11 @@ class FusedLayer(FusedModule, FlatWeights):
         noise = None
         if self._has_rates and (self.training or self._has_zoneout):  # Dynamo would make each rate a symbol
             noise = Noise(self.training, self.dropout, self.recurrent_dropout, self.zoneout)
-        engine = run if self._activations is None else partial(run_with_activations, self._activations)
-        return runner(
-            engine, self._cell(), flags, self._read_weights(), input, hx, lengths, reset, mask, noise
-        )
+        engine: Any = run if self._activations is None else partial(run_with_activations, self._activations)
+        weights = self._read_weights()
+        if self._opacus_hooks:
+            engine = PrivateEngine(self, engine, input, weights)
+        return runner(engine, self._cell(), flags, weights, input, hx, lengths, reset, mask, noise)
 
     def _permutes(self) -> bool:
         return type(self).permute_hidden not in _STOCK_PERMUTATIONS or "permute_hidden" in self.__dict__

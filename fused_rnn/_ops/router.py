@@ -79,6 +79,8 @@ def run(call: Call, in_dispatcher: bool = False) -> Sequence[Tensor]:
 
 def _after_refusal(call: Call, error: Exception, in_dispatcher: bool) -> Sequence[Tensor]:
     """Words the error as torch.nn does, or runs what torch.nn takes and the kernels do not."""
+    if (reason := why_no_kernels(call.input.device)) and reason in str(error):  # they just failed a proof
+        return run_standard_operators(call)
     operands = call.operands()
     is_sparse = [isinstance(operand, Tensor) and operand.layout != torch.strided for operand in operands]
     if any(is_sparse) and not call.input.is_nested:

@@ -13,7 +13,7 @@ from .call import Call, call_of_op
 from .kernels import forward_op
 from .schema import BATCH_FIRST, SAVE, SINGLE_STEP
 
-_ROW_AXIS = {"input": -2, "dropout_mask": -2, "lengths": -1, "reset": -1}
+ROW_AXES = {"input": -2, "dropout_mask": -2, "lengths": -1, "reset": -1}
 
 
 def stays_fused(call: Call) -> bool:
@@ -47,7 +47,7 @@ def map_forward(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Sequ
         tensor = tensor.expand(count, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
         return tensor.movedim(0, row_axis - 1).flatten(row_axis - 1, row_axis)
 
-    folded = {name: fold(getattr(call, name), getattr(mapped, name), row) for name, row in _ROW_AXIS.items()}
+    folded = {name: fold(getattr(call, name), getattr(mapped, name), row) for name, row in ROW_AXES.items()}
     call = call._replace(state=tuple(map(fold, call.state, mapped.state)), **folded)
     rows = call.input.shape[-2] // max(count, 1)
     results = [result.unflatten(-2, (count, rows)) for result in forward_op(*call.op_arguments())]

@@ -15,6 +15,7 @@ from .._ops.checks import autocast_dtype, check_storage
 from .._ops.transforms import rules_apply
 from .autograd import Kernel, kernel_of
 from .graph import Unfusable
+from .proof import why_unproved
 from .surroundings import Surroundings
 from .tape import Tape
 from .translate import Step, translate
@@ -81,7 +82,10 @@ def why_not_tried(loop: Loop) -> str:
     tensors = [*loop.inputs, *loop.state]
     if not rules_apply(tensors):
         return "the call is being traced or transformed, or its tensors are empty or not ordinary ones"
-    return why_no_kernels(tensors[0].device) and "there are no kernels for this device"
+    device = tensors[0].device
+    if why_no_kernels(device):
+        return "there are no kernels for this device"
+    return why_unproved(device) if device.type == "cuda" else ""
 
 
 def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | str]:

@@ -1,5 +1,6 @@
 """from_keras against Keras 3 on torch, and under `-m slow` against Keras 2, where tf_keras is installed."""
 
+import pickle
 import warnings
 
 import numpy as np
@@ -137,6 +138,45 @@ def test_time_major(keras):
     assert_same(fused_rnn.from_keras(layer)(input)[0], call(keras, layer, input)[0])
 
 
+FUNCTIONS = "hard_sigmoid relu linear elu selu gelu swish mish softsign softplus exponential sigmoid tanh"
+ONLY_IN_KERAS_3 = ["relu6", "leaky_relu", "hard_tanh", "hard_silu"]
+
+
+@pytest.mark.filterwarnings("error:fused_rnn runs this cell")
+@pytest.mark.parametrize("function", FUNCTIONS.split() + ONLY_IN_KERAS_3)
+def test_activations(keras, function):
+    if function in ONLY_IN_KERAS_3 and not hasattr(keras, "ops"):
+        pytest.skip("only Keras 3 has it")
+    for name, options in KINDS[:3]:
+        for setting in ("activation", "recurrent_activation"):
+            layer = built(getattr(keras.layers, name)(HIDDEN, **options, **{setting: function}, **EVERYTHING))
+            if function == "exponential":  # which would overflow
+                layer.set_weights([w / 8 - 2 * (w.shape[0] not in (INPUTS, HIDDEN)) for w in layer.get_weights()])
+            ours, input = pickle.loads(pickle.dumps(fused_rnn.from_keras(layer))), torch.randn(BATCH, 3, INPUTS)
+            output, state = ours(input)
+            assert_same([output, *in_keras_order(state)], call(keras, layer, input))
+
+
+def test_hard_sigmoid_in_both_directions_with_padding(keras):
+    layer = keras.layers.LSTM(HIDDEN, recurrent_activation="hard_sigmoid", **EVERYTHING)
+    ours = assert_reproduced(keras, built(keras.layers.Bidirectional(layer)), True, [6, 1, 4, 3])
+    assert f"gate_activation=hard_sigmoid({'0.166667' if hasattr(keras, 'ops') else '0.2'}, 0.5)" in str(ours)
+
+
+@pytest.mark.parametrize("go_backwards", [False, True])
+@pytest.mark.parametrize("lengths", [None, [6, 1, 4, 3]])
+def test_a_mask_with_holes(keras, go_backwards, lengths):
+    settings = {"go_backwards": go_backwards, "zero_output_for_mask": True}
+    layer = built(keras.layers.GRU(HIDDEN, **settings, **EVERYTHING))
+    ours, input, mask = fused_rnn.from_keras(layer), torch.randn(BATCH, STEPS, INPUTS), torch.rand(BATCH, STEPS) < 0.6
+    live = mask & (torch.arange(STEPS) < torch.tensor(lengths or [STEPS]).unsqueeze(1))
+    output, h = ours(input, mask=mask, lengths=lengths)
+    assert_same([output, h[0]], call(keras, layer, input, mask=live))
+    assert_same(ours(input[0], mask=mask[0])[0], output[0])
+    with pytest.raises(ValueError, match="mask must have the input's shape"):
+        ours(input, mask=mask.T)
+
+
 def tanh(x):
     return 2 * x
 
@@ -144,10 +184,8 @@ def tanh(x):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("LSTM", {"recurrent_activation": "hard_sigmoid"}, "recurrent_activation=hard_sigmoid"),
-        ("GRU", {"recurrent_activation": "hard_sigmoid"}, "recurrent_activation=hard_sigmoid"),
-        ("LSTM", {"activation": "relu"}, ": activation=relu"),
-        ("GRU", {"activation": None}, ": activation=linear"),
+        ("LSTM", {"recurrent_activation": "softmax"}, "recurrent_activation='softmax'"),
+        ("GRU", {"activation": tanh}, ": activation=<function tanh"),
         ("SimpleRNN", {"activation": "sigmoid"}, ": activation=sigmoid"),
         ("SimpleRNN", {"activation": tanh}, ": activation=<function tanh"),
         ("GRU", {"stateful": True}, "stateful=True"),

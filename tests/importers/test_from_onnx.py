@@ -118,6 +118,35 @@ def test_results_are_onnx_runtime_s(kind, direction, roles, are_stored, layout):
     assert (type(layer) is getattr(fused_rnn, op)) == is_plain
 
 
+FUNCTIONS = [
+    *((name, [], []) for name in ("Relu", "Softsign", "Softplus", "HardSigmoid", "LeakyRelu", "Elu", "Tanh")),
+    *((name, [0.3], []) for name in ("LeakyRelu", "ThresholdedRelu", "Elu")),
+    *((name, [0.7], [0.4]) for name in ("HardSigmoid", "Affine", "ScaledTanh")),
+]
+
+
+@pytest.mark.filterwarnings("error:fused_rnn runs this cell")
+@pytest.mark.parametrize(("name", "alphas", "betas"), FUNCTIONS)
+@pytest.mark.parametrize("kind", [KINDS[0], *KINDS[2:4]])
+def test_activations(kind, name, alphas, betas):
+    """Beside a second function with parameters, which shows the order that they are read in."""
+    op, attributes = kind
+    given, other = (name, alphas, betas), ("HardSigmoid", [0.25], [0.45]) if alphas else ("Sigmoid", [], [])
+    for gates, candidate in ((other, given), (given, other)):
+        functions = [gates, candidate, candidate][: 3 if op == "LSTM" else 2] * 2
+        names, *parameters = zip(*functions, strict=True)
+        keys = zip(("activation_alpha", "activation_beta"), parameters, strict=True)
+        settings = {key: [value for part in parts for value in part] for key, parts in keys if any(parts)}
+        model, values = simple(op, activations=names, direction="bidirectional", **settings, **attributes)
+        values["X"] = values["X"][:3]
+        assert_reproduced(model, values)
+
+
+def test_input_forget_and_peepholes_with_a_hard_sigmoid():
+    functions = ["HardSigmoid", "Softsign", "Softsign"]
+    assert_reproduced(*simple(roles=("B", "P"), activations=functions, input_forget=1))
+
+
 def test_layout_is_that_of_onnx_s_own_evaluator():
     model, values = simple("GRU", layout=1)
     Y, Y_h = map(torch.from_numpy, ReferenceEvaluator(model).run(None, {"X": values["X"]}))
@@ -202,16 +231,18 @@ def test_torch_s_own_file(folded):
     ("op", "attributes", "message"),
     [
         ("LSTM", {"clip": 0.5}, "clip=0.5"),
-        ("LSTM", {"activations": ["HardSigmoid", "Tanh", "Tanh"]}, "HardSigmoid in activations"),
-        ("LSTM", {"activations": ["Sigmoid", "Tanh", "Relu"]}, "Relu in activations.* for its output"),
+        ("LSTM", {"activations": ["Swish", "Tanh", "Tanh"]}, "Swish in its activations is unknown"),
+        ("LSTM", {"activations": ["Sigmoid", "Tanh", "Relu"]}, "activations.* not tanh and relu"),
+        ("LSTM", {"activations": ["Relu"] * 3, "input_forget": 1}, "input_forget=1 .* relu at the gates"),
+        ("GRU", {"activations": ["Sigmoid", "Affine"]}, "Affine in its activations lacks an activation_alpha"),
         (
             "GRU",
-            {"activations": ["Sigmoid", "Tanh", "Sigmoid", "Relu"], "direction": "bidirectional"},
-            "Relu in",
+            {"activations": ["Sigmoid", "Elu"] * 2, "activation_alpha": [0.5], "direction": "bidirectional"},
+            "activations.* differ between the directions",
         ),
         ("GRU", {"activations": ["Sigmoid"]}, "activations.* should have 2 entries"),
         ("RNN", {"activations": ["Tanh", "Relu"], "direction": "bidirectional"}, "activations.* differ"),
-        ("RNN", {"activations": ["LeakyRelu"], "activation_alpha": [0.1]}, "LeakyRelu in activations"),
+        ("RNN", {"activations": ["LeakyRelu"], "activation_alpha": [0.1]}, r"activations.* not leaky_relu\(0.1\)"),
         ("GRU", {"input_forget": 1}, "input_forget=1"),
         ("GRU", {"direction": "sideways"}, "direction='sideways'"),
         ("GRU", {"layout": 2}, "layout=2"),

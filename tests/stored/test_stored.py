@@ -50,6 +50,12 @@ def test_an_imported_layer():
     assert_same(stored["module"](INPUT), stored["results"])
 
 
+def test_an_imported_layer_s_activations():
+    """From ONNX: an LSTM with HardSigmoid and LeakyRelu, beside ONNX Runtime's results for it."""
+    stored = load("2", "activations")
+    assert_same(stored["module"](INPUT), stored["results"])
+
+
 def test_a_stream():
     assert_same(load("1", "stream")(INPUT), EXPECTED["stream"])
 

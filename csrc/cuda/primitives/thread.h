@@ -16,9 +16,20 @@
 #ifdef NDEBUG
 #error "FUSED_ASSERT checks users' input, so it must not be compiled away"
 #endif
-#define FUSED_ASSERT(condition, message) assert((condition) && message)
+// nvcc 12.1 takes assert for a call that returns, and would spill registers to keep them across it.
+#define FUSED_ASSERT(condition, message) \
+  ((condition) ? void() : (assert((condition) && message), __trap(), __builtin_unreachable()))
 
 namespace fused_rnn::cuda {
+
+// Ends a kernel that needs a later architecture, so that the rest of it is not compiled.
+FUSED_DEVICE void require_architecture(int oldest) {
+#ifdef __CUDA_ARCH__
+  if (__CUDA_ARCH__ >= 10 * oldest) return;
+  __trap();
+  __builtin_unreachable();
+#endif
+}
 
 FUSED_DEVICE int thread_index() { return threadIdx.x; }
 FUSED_DEVICE int thread_count() { return blockDim.x; }
@@ -32,6 +43,13 @@ FUSED_DEVICE int pinned(int value) {
   return value;
 }
 
+template <class T>
+FUSED_DEVICE T* pinned_global(T* pointer) {
+  size_t address = __cvta_generic_to_global(pointer);
+  asm volatile("" : "+l"(address));
+  return static_cast<T*>(__cvta_global_to_generic(address));
+}
+
 // A pinned address in the block's shared memory.
 template <class T = char>
 FUSED_DEVICE T* shared_memory(int offset = 0) {
@@ -40,9 +58,19 @@ FUSED_DEVICE T* shared_memory(int offset = 0) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+// A tick is 2^20 cycles of the multiprocessor. The count wraps around.
+constexpr int kTicksPerSecond = 1600;
+FUSED_DEVICE int clock_ticks() {
+  uint32_t cycles;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(cycles));
+  return int(cycles >> 20);
+}
+
 FUSED_DEVICE void sync_block() { __syncthreads(); }
 
-// Every lane of the warp must call it.
+// Every lane of the warp must call these two.
+FUSED_DEVICE void sync_warp() { __syncwarp(); }
+
 template <class Real>
 FUSED_DEVICE Real shuffle_xor(Real value, int lane_mask) {
   return __shfl_xor_sync(0xffffffff, value, lane_mask);

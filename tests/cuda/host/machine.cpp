@@ -16,7 +16,7 @@ const Position* position;
 
 namespace {
 
-constexpr int kIdleRoundsForDeadlock = 200;
+constexpr int kIdleRoundsPerTick = 8, kIdleRoundsForDeadlock = 200 * kIdleRoundsPerTick;
 
 // Threads wait here until `expected` of them have come.
 struct Gate {
@@ -73,7 +73,8 @@ struct Group {
   std::vector<Block> blocks;
   Gate cluster_gate;
   std::vector<Message> in_flight;
-  int unfinished = 0;
+  int unfinished = 0, ticks = 0;
+  Fault planted = Fault::none;
   bool progressed = false;
   const char* fault = nullptr;
 };
@@ -107,6 +108,11 @@ void thread_body() {
     open_if_full(current->block->gate);
     current->fiber.suspend();
   }
+}
+
+void post(const Message& message) {
+  if (!is_planted(Fault::lost_message)) return group->in_flight.push_back(message);
+  group->planted = Fault::none;
 }
 
 void deliver_some(bool all) {
@@ -169,6 +175,7 @@ void run_group(Group& running, const Launch& shape, int64_t first_block, int blo
       threads.clear();
       throw std::runtime_error("the kernel is deadlocked");
     }
+    if (idle % kIdleRoundsPerTick == kIdleRoundsPerTick - 1) ++running.ticks;
     running.progressed = false;
     for (int turn = 0; turn < block_count * warps; ++turn) {
       run_warp(chance() % (block_count * warps));
@@ -208,11 +215,12 @@ T* twin_in(Block& block, T* own) {
 
 }  // namespace
 
-void run(const void* entry, const Launch& shape, const void* params, const Limits& limits) {
+void run(const void* entry, const Launch& shape, const void* params, const Limits& limits, Fault planted) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   check_launch(shape, limits);
   Group running{reinterpret_cast<void (*)(const void*)>(const_cast<void*>(entry)), params};
+  running.planted = planted;
   group = &running;
   const int64_t blocks = shape.blocks_x * shape.blocks_y * shape.blocks_z;
   const int together = shape.cooperative ? int(blocks) : std::max(shape.cluster_size, 1);
@@ -220,10 +228,17 @@ void run(const void* entry, const Launch& shape, const void* params, const Limit
   for (int64_t done = 0; done < blocks; done += together) {
     run_group(running, shape, backwards ? blocks - together - done : done, together);
   }
-  if (running.fault) throw std::runtime_error(std::string("device-side assertion: ") + running.fault);
+  if (running.fault) throw DeviceError(std::string("device-side assertion: ") + running.fault);
 }
 
-void fault(const char* message) { group->fault = message; }
+bool is_planted(Fault fault) { return group->planted == fault; }
+
+// A GPU would stop at the first.
+void fault(const char* message) {
+  if (!group->fault) group->fault = message;
+}
+
+int clock_ticks() { return group->ticks; }
 void sync_block() { pass(current->block->gate); }
 void sync_cluster() { pass(group->cluster_gate); }
 
@@ -246,7 +261,7 @@ void poll() {
   current->fiber.suspend();
 }
 
-void store_later(uint32_t* to, uint32_t word) { group->in_flight.push_back({to, {{word}}, sizeof(word)}); }
+void store_later(uint32_t* to, uint32_t word) { post({to, {{word}}, sizeof(word)}); }
 
 void init_barrier(uint64_t* barrier) { *reinterpret_cast<Mbarrier*>(barrier) = {0, 1, 0}; }
 
@@ -266,7 +281,7 @@ void send_later(int rank, Piece* to, const Piece& piece, uint64_t* barrier) {
   Block& block = group->blocks.at(rank);
   auto* state = reinterpret_cast<Mbarrier*>(twin_in(block, barrier));
   if (state->pending_arrivals > 1) fault("an mbarrier was used before it was initialised");
-  group->in_flight.push_back({twin_in(block, to), piece, kPieceBytes, state, &block});
+  post({twin_in(block, to), piece, kPieceBytes, state, &block});
 }
 
 }  // namespace fused_rnn::cuda::host
