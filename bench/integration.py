@@ -16,7 +16,6 @@ from bench.timing import Call, median_seconds
 from bench.workloads import Workload
 
 Path = Callable[[nn.Module, Tensor], Call]  # a call returns one tensor, which is checked
-SAMPLES = 4  # of the axis that vmap adds
 
 
 def _trained(layer: nn.Module, x: Tensor, run: Callable | None = None) -> Call:
@@ -64,49 +63,8 @@ def _onnx(layer: nn.Module, x: Tensor) -> Call:
     return lambda: torch.from_numpy(session.run(None, feed)[0])
 
 
-def _loss(layer: nn.Module) -> Callable[[dict[str, Tensor], Tensor], Tensor]:
-    return lambda weights, x: func.functional_call(layer, weights, x)[0].square().sum()
-
-
-def _func_grad(layer: nn.Module, x: Tensor) -> Call:
-    return lambda: func.grad(_loss(layer))(layer.state_dict(), x.detach())["weight_hh_l0"]
-
-
-def _per_sample(layer: nn.Module, x: Tensor) -> Call:
-    gradient = func.vmap(func.grad(_loss(layer)), (None, 1))
-    return lambda: gradient(layer.state_dict(), x.detach()[:, :SAMPLES])["weight_hh_l0"]
-
-
 def _vmap(layer: nn.Module, x: Tensor) -> Call:
     return torch.no_grad()(lambda: func.vmap(layer, 1)(x)[0])
-
-
-def _vmap_weights(layer: nn.Module, x: Tensor) -> Call:
-    stacked = {name: torch.stack([weight] * SAMPLES) for name, weight in layer.state_dict().items()}
-    return lambda: func.vmap(_loss(layer), (0, None))(stacked, x.detach())
-
-
-def _jvp(layer: nn.Module, x: Tensor) -> Call:
-    return torch.no_grad()(lambda: func.jvp(layer, (x.detach(),), (x.detach(),))[1][0])
-
-
-def _hessian(layer: nn.Module, x: Tensor) -> Call:
-    """By the scales of a few inputs, since the whole of it would not fit in memory."""
-    loss, scales = _loss(layer), torch.ones(SAMPLES)
-    hessian = func.hessian(
-        lambda s: loss(layer.state_dict(), x.detach() * s.repeat(x.shape[-1])[: x.shape[-1]])
-    )
-    return lambda: hessian(scales)
-
-
-def _double_backward(layer: nn.Module, x: Tensor) -> Call:
-    """A gradient penalty."""
-
-    def call() -> Tensor:
-        (slope,) = torch.autograd.grad(layer(x)[0].square().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), list(layer.parameters()))[1]
-
-    return call
 
 
 FUSED: dict[str, Path] = {
@@ -122,20 +80,12 @@ FUSED: dict[str, Path] = {
     "vmap": _vmap,
     "fx": lambda layer, x: _trained(torch.fx.symbolic_trace(_Parent(layer)), x),
 }
-UNFUSED: dict[str, Path] = {
-    "func_grad": _func_grad,
-    "per_sample": _per_sample,
-    "vmap_weights": _vmap_weights,
-    "jvp": _jvp,
-    "hessian": _hessian,
-    "double_backward": _double_backward,
-}
 NOT_OUR_KERNELS: dict[str, Path] = {
     "jit_trace": lambda layer, x: _trained(torch.jit.trace(layer, x), x),
     "jit_script": _scripted,
     "onnx": _onnx,
 }
-PATHS = FUSED | UNFUSED | NOT_OUR_KERNELS
+PATHS = FUSED | NOT_OUR_KERNELS
 
 
 def measure(case: Case, settings: Settings) -> Row:

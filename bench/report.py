@@ -12,15 +12,15 @@ from matplotlib.ticker import LogLocator
 
 from bench import tables
 from bench.cases import CELLS, Case
-from bench.integration import FUSED, NOT_OUR_KERNELS, UNFUSED
+from bench.integration import FUSED, NOT_OUR_KERNELS
 from bench.results import DIRECTORY, Results, Row
 from bench.suites import SUITES
 from bench.targets import is_compared, is_large
 
 BEGIN, END = "<!-- results: written by python -m bench.report -->", "<!-- end of results -->"
-PEER_NAMES = {"torch": "torch.nn", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "jax": "JAX"}
+PEER_NAMES = {"torch": "torch.nn", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "jax": "JAX", "opacus": "Opacus"}
 LONG_GRID, SEQUENCES, FRAMES = "Grid, T=100", "Whole sequences", "Frame by frame"
-PATH_KINDS = {"Fused": FUSED, "Unfused": UNFUSED, "The same kernels on both sides": NOT_OUR_KERNELS}
+PATH_KINDS = {"Fused": FUSED, "The same kernels on both sides": NOT_OUR_KERNELS}
 # The chart's panels: a title, and the kind of case that README.md quotes
 CHARTED = {
     "training": ("Training, 100 steps", LONG_GRID),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from bench import enable, integration, memory, narrow, scan, serving, speed
+from bench import derivatives, enable, integration, memory, narrow, scan, serving, speed
 from bench.cases import CELLS, CLEANRL, Case, grid, published, random_shapes
 from bench.own_cells import FAMILIES, HEADS
 from bench.results import Row
@@ -159,6 +159,11 @@ def _integration(shapes: Shapes) -> list[Case]:
     return [replace(case, variant=path) for path in integration.PATHS for case in cases]
 
 
+def _derivatives(shapes: Shapes) -> list[Case]:
+    cases = shapes.choose(_square((100, 16, 64), (100, 32, 128), (50, 32, 256)), ["training"])
+    return [replace(case, variant=path) for path in derivatives.PATHS for case in cases]
+
+
 def _enable(shapes: Shapes) -> list[Case]:
     sequences = _square((100, 1, 32), (100, 16, 64), (100, 16, 128), (50, 32, 256)) + shapes.random()[:6]
     steps = shapes.choose(_square((1, 1, 32), (1, 16, 128), (1, 64, 512)), ["cell"])
@@ -243,6 +248,14 @@ SUITES = {
         "Inside PyTorch's tools",
         _integration,
         integration.measure,
+        baseline="plain",
+        devices=CPU,
+        dtypes=("float32",),
+    ),
+    "derivatives": Suite(
+        "torch.func, double backward and Opacus",
+        _derivatives,
+        derivatives.measure,
         baseline="plain",
         devices=CPU,
         dtypes=("float32",),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from bench.cases import Case
-from bench.integration import FUSED, UNFUSED
+from bench.integration import FUSED
 from bench.results import Results, Row
 from bench.serving import HOLDERS
 
@@ -98,7 +98,11 @@ def _cpu_targets() -> Iterator[Target]:
     yield from _scan_targets()
     yield Target("avx2", "Every case: ratio", 1)
     yield Target("integration", "Fused paths: ratio", 1, lambda case: case.variant in FUSED)
-    yield Target("integration", "Unfused paths: ratio", 0.667, lambda case: case.variant in UNFUSED)
+    for path, bound in (("grad", 1.5), ("vjp", 1.5), ("per_sample", 3)):
+        yield _cost("derivatives", f"{path}: time over a plain training step", bound, _where(variant=path))
+    ratios = {"jvp": 3, "double_backward": 3, "opacus": 10, "jacrev": 1, "hessian": 1}
+    for path, bound in ratios.items():
+        yield Target("derivatives", f"{path}: ratio", bound, _where(variant=path))
     yield _cost("enable", "Sequences: time over our modules'", 1.15, lambda case: case.mode != "cell")
     yield Target("enable", "Every case: ratio", 1)
 

@@ -10,7 +10,7 @@ from torch.fx import Proxy
 from torch.fx.node import map_aggregate
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from .._ops import schema
+from .._ops import flops, schema
 from .._ops.options import ACTIVATIONS, OPTIONS, WITH_WEIGHTS, check_combination, check_option
 from .._ops.packed import PackedWeight
 from .private import KeepsOpacusHooks
@@ -84,6 +84,7 @@ class FusedModule(KeepsOpacusHooks):
 
     def _adopt(self) -> None:
         """Derives what is private. An option with weights goes by them: a subclass may reuse its name."""
+        flops.register_if_quick()
         suffix = schema.suffixes(self._namesake_flags(), 0)[0]
         optional = [weight for weight in schema.CELLS[self._cell()].weights if weight.option & WITH_WEIGHTS]
         self._added_flags = sum({weight.option for weight in optional if hasattr(self, weight.stem + suffix)})

@@ -17,6 +17,7 @@ from .._ops.dtypes import under_autocast, with_precision
 from .._ops.packed import PackedWeight
 from .._ops.router import choose_route, run_reference
 from .._scan.explain import explain_scan
+from .._scan.layers import run_through_scan
 from .snapshot import describe
 
 
@@ -46,7 +47,9 @@ def explain(layer: Any, input: Any, state: Any = None) -> str:
         return f"{lines[0]}\nIts own activations: the layer's equations run through scan."
     route = choose_route(call)
     if route is run_reference:
-        return f"{lines[0]}\nUnfused: torch.func and forward-mode AD run the reference."
+        return f"{lines[0]}\nUnfused: under these transforms, this call runs the reference."
+    if route is run_through_scan:
+        return f"{lines[0]}\nUnder these transforms, the layer's equations run through scan."
     if route is run_standard_operators:
         return (
             f"{lines[0]}\nStandard operators run: {why_no_kernels(device) or 'the call is being exported'}."

@@ -1,7 +1,6 @@
 """The kernels behind one autograd Function, for eager calls and for captured graphs alike."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from .. import _torch, reference
 from .._scan.layers import run_differentiably
 from .._torch import may_autocast
 from . import axes, kernels
+from .asked import asked_for
 from .call import FIRST_WEIGHT, Call, in_slots
 from .checks import autocast_dtype, check_call, check_storage, have_storage, holds_values
 from .dtypes import autocast
@@ -88,7 +88,7 @@ class FusedStack(torch.autograd.Function):
             incoming = incoming[:-1]
         by_equations = _must_be_differentiable(incoming)
         if (by_equations or _is_worth_asking(call)) and holds_values(call.input):
-            needs = _asked_for(ctx, needs, call.operands())
+            needs = asked_for(ctx, needs, [i for i, t in enumerate(call.operands()) if t is not None])
             if not any(needs):
                 return (None,) * (2 + len(needs))
         if by_equations:
@@ -108,19 +108,8 @@ def in_op_slots(call: Call, incoming: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _is_worth_asking(call: Call) -> bool:
-    """Multiply-adds in the first input product, against up to 10 µs for _asked_for."""
+    """Multiply-adds in the first input product, against up to 10 µs for asked_for."""
     return type(count := call.input.numel() * call.weights[0].shape[0]) is int and count > 2**23
-
-
-def _asked_for(ctx: Any, needs: Sequence[bool], operands: Sequence[Tensor | None]) -> list[bool]:
-    """`needs`, less what this backward pass would discard: autograd.grad(y, x) wants no weight's gradient."""
-    asked = list(needs)
-    present = [index for index, operand in enumerate(operands) if operand is not None]
-    # The engine answers for a leaf that autograd.grad does want by raising, which is slow: once is enough.
-    with suppress(RuntimeError):
-        for index, (node, _) in zip(reversed(present), reversed(ctx.next_functions), strict=True):
-            asked[index] = needs[index] and _torch.will_execute(node)
-    return asked
 
 
 def _must_be_differentiable(incoming: Sequence[Tensor | None]) -> bool:

@@ -5,7 +5,8 @@ runs the kernels too, and only its own derivative goes back to the equations.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -15,68 +16,82 @@ from .. import _torch
 from .._scan.layers import run_differentiably
 from . import kernels
 from .autograd import in_op_slots
-from .call import FIRST_WEIGHT, Call
+from .call import Call
 from .dtypes import under_autocast
 from .schema import SAVE
 from .transforms import apply, rules_apply
 
 _Tensors = Sequence[Any]  # None for what is absent
-_MARKS = slice(Call._fields.index("batch_sizes"), Call._fields.index("zoneout"))
-_MARK_COUNT = _MARKS.stop - _MARKS.start
+_MARKS = Call._fields[Call._fields.index("batch_sizes") : Call._fields.index("zoneout")]
 
 
 def run_under_grad(call: Call) -> Sequence[Tensor]:
     call = under_autocast(call)
-    marks = [None if mark is None else mark.clone() for mark in call[_MARKS]]  # kept from the caller's edits
-    describe = partial(_call_of, call.cell, call.flags, call.zoneout)
-    return apply(_Forward, describe, *call.operands(), *marks)[:-1]
+    marks = [getattr(call, name) for name in _MARKS]
+    slots = [*call.operands(), *(None if mark is None else mark.clone() for mark in marks)]  # against edits
+    form = _Form(call.cell, call.flags, call.zoneout, [slot is not None for slot in slots])
+    return apply(_Forward, form, *compress(slots, form.present))[:-1]
 
 
-def _call_of(cell: int, flags: int, zoneout: float, tensors: _Tensors) -> Call:
-    """A Function sees only the tensors that are arguments of their own: the operands, then the marks."""
-    state, weights = tuple(tensors[1:FIRST_WEIGHT]), tensors[FIRST_WEIGHT:-_MARK_COUNT]
-    return Call(tensors[0], weights, cell, flags, state, *tensors[-_MARK_COUNT:])._replace(zoneout=zoneout)
+@dataclass
+class _Form:
+    """A call less its tensors. Those must be a Function's own arguments, and each argument costs time."""
+
+    cell: int
+    flags: int
+    zoneout: float
+    present: list[bool]  # of its operands, and then its marks
+
+    def call(self, tensors: _Tensors) -> Call:
+        slots = _in_places(tensors, self.present)
+        marks = dict(zip(_MARKS, slots[-len(_MARKS) :], strict=True))
+        call = Call(slots[0], (), self.cell, self.flags, zoneout=self.zoneout, **marks)
+        return call.with_operands(slots[: -len(_MARKS)])
 
 
 class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return tuple(kernels.forward(arguments[0](arguments[1:]), None, SAVE))
+        return tuple(kernels.forward(arguments[0].call(arguments[1:]), None, SAVE))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.describe = inputs[0]
+        ctx.form = inputs[0]
         ctx.save_for_backward(output[-1], *inputs[1:])
         ctx.set_materialize_grads(False)
 
     @staticmethod
     @_torch.compiled_only_inline
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        (saved, *tensors), needs, incoming = ctx.saved_tensors, ctx.needs_input_grad[1:], incoming[:-1]
-        gradients = _Gradients(ctx.describe, needs)
+        (saved, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        gradients = _Gradients(ctx.form, needs, [gradient is not None for gradient in incoming[:-1]])
+        given = [*tensors, *compress(incoming, gradients.reached)]
         if set(_torch.transforms()) <= {"grad"} and rules_apply(incoming):
-            found = apply(_Backward, gradients, saved, *tensors, *incoming)
-        else:
-            found = gradients.by_equations(*tensors, *incoming)
-        return None, *_in_places(found, needs)
+            return None, *_in_places(apply(_Backward, gradients, saved, *given), needs)
+        return None, *_in_places(gradients.by_equations(*given), needs)
 
 
+@dataclass
 class _Gradients:
-    """Of the tensors that `needs` marks, as a function of all the tensors and the results' gradients."""
+    """A backward pass, as a function of the call's tensors and of the gradients that reach its results."""
 
-    def __init__(self, describe: Callable[[_Tensors], Call], needs: Sequence[bool]) -> None:
-        self.describe, self.needs = describe, needs
+    form: _Form
+    needs: Sequence[bool]  # of those tensors
+    reached: Sequence[bool]  # of the results
 
-    def by_kernels(self, saved: Tensor, *given: Any) -> tuple[Tensor, ...]:
-        call, incoming = self.describe(given[: len(self.needs)]), given[len(self.needs) :]
-        call = call._replace(flags=call.flags | SAVE)
-        found = kernels.backward(call, None, saved, in_op_slots(call, incoming), self.needs[:-_MARK_COUNT])
-        wanting = [tensor for tensor, need in zip(given, self.needs, strict=False) if need]
-        return tuple(gradient.to(tensor.dtype) for gradient, tensor in zip(found, wanting, strict=True))
+    def split(self, given: _Tensors) -> tuple[_Tensors, _Tensors]:
+        return given[: len(self.needs)], _in_places(given[len(self.needs) :], self.reached)
 
-    def by_equations(self, *given: Any) -> _Tensors:
-        tensors, incoming = given[: len(self.needs)], given[len(self.needs) :]
-        return pull_back(lambda *all: run_differentiably(self.describe(all)), tensors, self.needs, incoming)
+    def by_kernels(self, saved: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
+        tensors, incoming = self.split(given)
+        call = self.form.call(tensors)._replace(flags=self.form.flags | SAVE)
+        needs = [bool(need) for need in _in_places(self.needs, self.form.present)[: -len(_MARKS)]]
+        found = kernels.backward(call, None, saved, in_op_slots(call, tuple(incoming)), needs)
+        return tuple(g.to(t.dtype) for g, t in zip(found, compress(tensors, self.needs), strict=True))
+
+    def by_equations(self, *given: Tensor) -> _Tensors:
+        tensors, incoming = self.split(given)
+        return pull_back(lambda *own: run_differentiably(self.form.call(own)), tensors, self.needs, incoming)
 
 
 class _Backward(torch.autograd.Function):
@@ -103,7 +118,7 @@ def pull_back(
 ) -> _Tensors:
     """The gradients of the arguments that `needs` marks, from those of the function's results."""
     # A view sheds the wrapper of a transform that has ended. torch's ops fail on two of those.
-    wanting = [argument[...] for argument, need in zip(arguments, needs, strict=True) if need]
+    wanting = [argument[...] for argument in compress(arguments, needs)]
 
     def used_results(*varied: Tensor) -> list[Tensor]:
         places = zip(_in_places(varied, needs), arguments, strict=True)
@@ -115,6 +130,6 @@ def pull_back(
     return torch.func.vjp(used_results, *wanting)[1](present)
 
 
-def _in_places(found: _Tensors, needs: Sequence[bool]) -> list[Tensor | None]:
+def _in_places(found: _Tensors, needs: Sequence[bool]) -> list[Any]:
     remaining = iter(found)
     return [next(remaining) if need else None for need in needs]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._export.onnx import is_onnx_export
 from .._export.standard import run_standard_operators, why_no_kernels
-from . import axes, vmap
+from . import axes, flops, vmap
 from .autograd import run_kernels
 from .call import Call, call_of_op
 from .checks import check_call
@@ -101,3 +101,4 @@ _library.impl("forward", _differentiable_forward, "Autograd")
 _library.impl("forward", _forward_without_kernels, "CompositeExplicitAutograd")
 _library.impl("forward", _autocast_forward, "AutocastCPU")
 _library.impl("forward", _autocast_forward, "AutocastCUDA")
+flops.register_if_quick()

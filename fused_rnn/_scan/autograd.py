@@ -1,7 +1,9 @@
 """Runs a recurrence on the kernels. Its derivatives and its vmap are recurrences too, so they all compose."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import compress
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _torch
+from .._ops.asked import asked_for
 from .._ops.checks import check_storage
 from .._ops.kernels import call_op
 from .._ops.transforms import apply, rules_apply, wants_gradient
@@ -69,9 +72,6 @@ class Kernel:
             self._tangents[moving] = Kernel(tangent.recurrence), tangent
         return self._tangents[moving]
 
-    def padded(self, operands: Sequence[Any]) -> list[Any]:
-        return [*operands, *[None] * (self.recurrence.operand_count - len(operands))]
-
     def __call__(self, operands: Sequence[Any], extent: Extent, records: bool = True) -> list[Tensor]:
         """Operands are float32 or float64, and None where the recurrence has no use for them.
 
@@ -90,7 +90,8 @@ class Kernel:
         self, operands: Sequence[Any], tangents: Sequence[Any], extent: Extent
     ) -> tuple[list[Tensor], list[Tensor]]:
         kernel, places = self.tangent(tangents)
-        results = kernel._differentiably([*self.padded(operands), *tangents], extent, records=False)
+        unused = [None] * (self.recurrence.operand_count - len(operands))
+        results = kernel._differentiably([*operands, *unused, *tangents], extent, records=False)
         return [results[index] for index in places.values], [results[index] for index in places.tangents]
 
     def _differentiably(self, operands: Sequence[Any], extent: Extent, records: bool) -> list[Tensor]:
@@ -98,7 +99,8 @@ class Kernel:
         if not needs and not _torch.is_transformed():
             return self.run(operands, extent)
         kernel = self.recording(needs) if needs and records else self
-        results = list(apply(_Recur, kernel, extent, *operands))
+        present = [index for index, operand in enumerate(operands) if operand is not None]
+        results = list(apply(_Recur, _Run(kernel, extent, present), *[operands[index] for index in present]))
         if kernel is not self and kernel.record:
             del results[len(self.recurrence.outputs)]
         return results
@@ -134,64 +136,81 @@ def _laid_out(operand: Tensor, is_matrix: bool) -> Tensor:
     return operand if is_plain else check_storage(operand).contiguous()
 
 
+@dataclass
+class _Run:
+    """torch.func walks a Function's arguments several times, so only tensors are arguments of their own."""
+
+    kernel: Kernel
+    extent: Extent
+    present: list[int]  # the operands that they are
+
+    def in_places(self, values: Sequence[Any]) -> list[Any]:
+        """One for each operand."""
+        found = dict(zip(self.present, values, strict=True))
+        return [found.get(index) for index in range(self.kernel.recurrence.operand_count)]
+
+
 class _Recur(torch.autograd.Function):
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        kernel, extent, *operands = arguments
-        return tuple(kernel.run(operands, extent))
+        run, *tensors = arguments
+        return tuple(run.kernel.run(run.in_places(tensors), run.extent))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        kernel, extent, *operands = inputs
-        shapes = {i: t.shape for i, t in enumerate(operands) if ctx.needs_input_grad[2 + i]}
-        ctx.settings = kernel, extent, shapes
+        (run, *tensors), kernel = inputs, inputs[0].kernel
+        ctx.run, ctx.shapes = run, [tensor.shape for tensor in tensors]
         ctx.set_materialize_grads(False)
         if _torch.is_transformed():
-            ctx.save_for_forward(*operands)
+            ctx.save_for_forward(*tensors)
         record = output[len(kernel.recurrence.outputs) - 1] if kernel.record else None
-        if shapes and kernel.needs.issuperset(shapes):
-            operands = [t if i in kernel.read_by_adjoints else None for i, t in enumerate(operands)]
-        ctx.save_for_backward(*operands, record)
+        if kernel.needs and kernel.needs.issuperset(compress(run.present, ctx.needs_input_grad[1:])):
+            read = kernel.read_by_adjoints
+            tensors = [t if index in read else None for index, t in zip(run.present, tensors, strict=True)]
+        ctx.save_for_backward(*tensors, record)
 
     @staticmethod
     @_torch.compiled_only_inline
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        kernel, (steps, batch, reverse), shapes = ctx.settings
-        *operands, record = ctx.saved_tensors
-        needs, gradients = frozenset(shapes), [None] * len(operands)
-        if all(gradient is None for gradient in incoming):
-            return None, None, *gradients
+        run, (*tensors, record), wanted = ctx.run, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        kernel, (steps, batch, reverse), operands = run.kernel, run.extent, run.in_places(tensors)
+        if _torch.is_eager():
+            wanted = asked_for(ctx, wanted, range(len(tensors)))
+        needs = frozenset(compress(run.present, wanted))
+        if not needs or all(gradient is None for gradient in incoming):
+            return (None,) * (1 + len(tensors))
         if not needs <= kernel.needs:
             last, kernel = len(kernel.recurrence.outputs), kernel.recording(needs)
             if kernel.record:
-                record = kernel(operands, (steps, batch, reverse), records=False)[last]
+                record = kernel(operands, run.extent, records=False)[last]
                 incoming = (*incoming[:last], None, *incoming[last:])
         adjoint, result_of = kernel.adjoint(needs, tuple(gradient is not None for gradient in incoming))
         # torch.func asks for create_graph whether or not it will differentiate again.
         records = _torch.transforms().count("grad") > 1 or not _torch.is_transformed()
-        results = adjoint([*kernel.padded(operands), record, *incoming], (steps, batch, not reverse), records)
-        for operand, result in result_of.items():
-            gradients[operand] = results[result].sum_to_size(shapes[operand])
-        return None, None, *gradients
+        results = adjoint([*operands, record, *incoming], (steps, batch, not reverse), records)
+        return None, *(
+            results[result_of[index]].sum_to_size(shape) if index in result_of else None
+            for index, shape in zip(run.present, ctx.shapes, strict=True)
+        )
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        kernel, extent, _ = ctx.settings
-        return tuple(kernel.with_tangents(ctx.saved_tensors, tangents[2:], extent)[1])
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        operands, moves = map(ctx.run.in_places, (ctx.saved_tensors, tangents))
+        return tuple(ctx.run.kernel.with_tangents(operands, moves, ctx.run.extent)[1])
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
-        kernel, (steps, batch, reverse), *operands = arguments
-        axes, count, (unsummed, folding) = in_dims[2:], info.batch_size, kernel.folded
-        if any(axes[index] is not None for index in folding.shared):
-            each = [[t] * count if a is None else t.unbind(a) for t, a in zip(operands, axes, strict=True)]
-            runs = [kernel(own, (steps, batch, reverse), records=False) for own in zip(*each, strict=True)]
+        (run, *tensors), axes, count = arguments, in_dims[1:], info.batch_size
+        kernel, (steps, batch, reverse), (unsummed, folding) = run.kernel, run.extent, run.kernel.folded
+        given = list(zip(run.present, tensors, axes, strict=True))
+        if any(axis is not None and index in folding.shared for index, _, axis in given):
+            each = [[t] * count if axis is None else t.unbind(axis) for _, t, axis in given]
+            runs = [kernel(run.in_places(own), run.extent, records=False) for own in zip(*each, strict=True)]
             return tuple(torch.stack(parts) for parts in zip(*runs, strict=True)), 0
 
-        operands = [
-            fold(t, axis, count, batch) if t is not None and i in folding.by_row else None if axis is not None else t
-            for i, (t, axis) in enumerate(zip(operands, axes, strict=True))
-        ]
+        operands = run.in_places(
+            [fold(t, axis, count, batch) if index in folding.by_row else t for index, t, axis in given]
+        )
         results = unsummed(operands, (steps, count * batch, reverse), records=False)
         outputs, states = results[: len(kernel.recurrence.outputs)], results[len(unsummed.recurrence.outputs) :]
         sums = sums_by_sample(kernel.recurrence.sums, folding, operands, results, (steps, count, batch))
