@@ -182,6 +182,7 @@ def test_coarse_activations_add_little_to_a_rounding(dtype, gpu):
 def test_tiles_on_turing(schedule, dtype, gpu, set_limits):
     set_limits(architecture=75, multiprocessors=3, shared_bytes=64 << 10)
     check(schedule, Problem("lstm", frozenset({"bidirectional"}), 5, 70, 3, 40, dtype), gpu)
+    check(schedule, Problem("gru", frozenset({"lengths"}), 3, 59, 3, 13, dtype), gpu)
 
 
 @pytest.mark.parametrize("schedule", _cuda_backend.SCHEDULES)

@@ -74,6 +74,12 @@ class TileProduct {
         return;
       }
     }
+    if (architecture() < 80) {  // more sums at a time would spill registers
+      FUSED_NO_UNROLL
+      for (int tile = 0; tile < tiles_; ++tile)
+        sweep_tensor_cores<1, 2>(reinterpret_cast<const char*>(row_of(own, 8 * tile)), 8 * tile);
+      return;
+    }
     if (tiles_ & 1) sweep_tensor_cores<1>(own, 0);
     if (tiles_ < 2) return;
     FUSED_NO_UNROLL
@@ -145,11 +151,11 @@ class TileProduct {
     reinterpret_cast<Result*>(stored_ + row * tiling_.partial_row_bytes)[8 * upper] = result;
   }
 
-  // A tile is eight rows.
-  template <int Tiles>
+  // A tile is eight rows. For a single one, `own` is already the lane's row in it.
+  template <int Tiles, int MostChains = 4>
   FUSED_DEVICE void sweep_tensor_cores(const char* own, int first) const {
     // Backward, separate sums only serve to keep enough products in flight.
-    constexpr int kChains = kForward || Tiles * Panels <= 4 ? Panels : 2;
+    constexpr int kChains = kForward || Tiles * Panels <= MostChains ? Panels : 2;
     float sums[Tiles][kChains][4] = {};
     const Piece* own_rows[Tiles];
     FUSED_UNROLL

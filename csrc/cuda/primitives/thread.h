@@ -16,19 +16,32 @@
 #ifdef NDEBUG
 #error "FUSED_ASSERT checks users' input, so it must not be compiled away"
 #endif
-// nvcc 12.1 takes assert for a call that returns, and would spill registers to keep them across it.
+// Without the exit, ptxas may take assert for a call that returns, and spill registers to keep them across
+// it.
 #define FUSED_ASSERT(condition, message) \
-  ((condition) ? void() : (assert((condition) && message), __trap(), __builtin_unreachable()))
+  do {                                   \
+    if (condition) break;                \
+    assert((condition) && message);      \
+    asm volatile("exit;");               \
+    __builtin_unreachable();             \
+  } while (false)
 
 namespace fused_rnn::cuda {
 
+// What the code is being compiled for, as in sm_90.
+FUSED_DEVICE int architecture() {
+#ifdef __CUDA_ARCH__
+  return __CUDA_ARCH__ / 10;
+#else
+  return 0;
+#endif
+}
+
 // Ends a kernel that needs a later architecture, so that the rest of it is not compiled.
 FUSED_DEVICE void require_architecture(int oldest) {
-#ifdef __CUDA_ARCH__
-  if (__CUDA_ARCH__ >= 10 * oldest) return;
+  if (architecture() >= oldest) return;
   __trap();
   __builtin_unreachable();
-#endif
 }
 
 FUSED_DEVICE int thread_index() { return threadIdx.x; }

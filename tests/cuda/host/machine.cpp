@@ -70,6 +70,7 @@ struct Message {
 struct Group {
   void (*entry)(const void*);
   const void* params;
+  int architecture;
   std::vector<Block> blocks;
   Gate cluster_gate;
   std::vector<Message> in_flight;
@@ -219,7 +220,8 @@ void run(const void* entry, const Launch& shape, const void* params, const Limit
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   check_launch(shape, limits);
-  Group running{reinterpret_cast<void (*)(const void*)>(const_cast<void*>(entry)), params};
+  Group running{reinterpret_cast<void (*)(const void*)>(const_cast<void*>(entry)), params,
+                limits.architecture};
   running.planted = planted;
   group = &running;
   const int64_t blocks = shape.blocks_x * shape.blocks_y * shape.blocks_z;
@@ -231,6 +233,7 @@ void run(const void* entry, const Launch& shape, const void* params, const Limit
   if (running.fault) throw DeviceError(std::string("device-side assertion: ") + running.fault);
 }
 
+int architecture() { return group->architecture; }
 bool is_planted(Fault fault) { return group->planted == fault; }
 
 // A GPU would stop at the first.

@@ -22,6 +22,7 @@ struct Position {
 };
 extern const Position* position;
 
+int architecture();
 bool is_planted(Fault fault);
 void fault(const char* message);
 // Time passes only while no thread can get on.

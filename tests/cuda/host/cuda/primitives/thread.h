@@ -13,7 +13,11 @@
 
 namespace fused_rnn::cuda {
 
-inline void require_architecture(int) {}
+using host::architecture;
+inline void require_architecture(int oldest) {
+  if (architecture() < oldest) host::fault("a kernel ran on too old a card");
+}
+
 inline int thread_index() { return host::position->thread; }
 inline int thread_count() { return host::position->threads; }
 inline int block_x() { return host::position->block_x; }
