@@ -160,6 +160,7 @@ def test_one_warning_says_why(other_device):
 @pytest.mark.parametrize("name", ["LSTM", "RNN", "LSTMCell", "RNNCell"])  # torch cannot fake its GRU there
 def test_an_unusable_card_is_given_none_of_our_ops(name, monkeypatch):
     """Fake tensors have no values, but they can lie on a card that is not there."""
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # it would look for a driver
     seen = set()
 
     class Watch(TorchDispatchMode):
