@@ -18,7 +18,13 @@ from bench.suites import SUITES
 from bench.targets import is_compared, is_large
 
 BEGIN, END = "<!-- results: written by python -m bench.report -->", "<!-- end of results -->"
-PEER_NAMES = {"torch": "torch.nn", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "jax": "JAX", "opacus": "Opacus"}
+PEER_NAMES = {
+    "torch": "torch.nn",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "jax": "JAX",
+    "opacus": "Opacus",
+}
 LONG_GRID, SEQUENCES, FRAMES = "Grid, T=100", "Whole sequences", "Frame by frame"
 PATH_KINDS = {"Fused": FUSED, "The same kernels on both sides": NOT_OUR_KERNELS}
 # The chart's panels: a title, and the kind of case that README.md quotes

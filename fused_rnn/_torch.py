@@ -63,7 +63,7 @@ def is_eager() -> bool:
 
 
 def transforms() -> list[str]:
-    """Those at work, from the outermost: "duals" for plain forward-mode AD, "vmap", "grad", "jvp" and so on."""
+    """Those at work, outermost first: "duals" for plain forward-mode AD, "vmap", "grad", "jvp" and so on."""
     if not _can_ask or _interpreter_stack is None:
         return ["unknown"] if is_transformed() else []
     kinds = [level.key().name.lower() for level in _interpreter_stack() or ()]

@@ -23,7 +23,9 @@ _CLASSES = {
     "GRU": ("GRU", (1, 0, 2), {"gates": "recurrent_activation", "candidate": "activation"}),
     "SimpleRNN": ("RNN", (0,), {"candidate": "activation"}),
 }
-_SAME_NAMES = "sigmoid tanh relu relu6 hard_tanh hard_silu elu selu gelu silu mish softsign softplus exponential"
+_SAME_NAMES = (
+    "sigmoid tanh relu relu6 hard_tanh hard_silu elu selu gelu silu mish softsign softplus exponential"
+)
 _ACTIVATIONS = {name: NamedActivation(name) for name in _SAME_NAMES.split()} | {
     "linear": NamedActivation("affine", (1.0, 0.0)),
     "leaky_relu": NamedActivation("leaky_relu", (0.2,)),

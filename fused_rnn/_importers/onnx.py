@@ -82,7 +82,9 @@ def _read(family: str, attributes: dict[str, Any], inputs: dict[str, str], scope
         options["peephole"] = True
     is_coupled = family == "LSTM" and _switch(attributes, "input_forget")
     if is_coupled and not _is_symmetric(options["gate_activation"]):
-        raise ValueError(f"input_forget=1 cannot be reproduced with {options['gate_activation']} at the gates")
+        raise ValueError(
+            f"input_forget=1 cannot be reproduced with {options['gate_activation']} at the gates"
+        )
     hidden_size = attributes.pop("hidden_size", None)
     for name, value in attributes.items():
         if name not in _CHANGE_NO_RESULT:

@@ -48,7 +48,7 @@ class PrivateEngine:
             if parameter.requires_grad and not any(parameter is weight for weight in weights):
                 raise ValueError(
                     f"Opacus cannot get per-sample gradients of {name}, which is not itself one of the "
-                    f"{type(module).__name__}'s weights: freeze it, or take its parametrization or module away"
+                    f"{type(module).__name__}'s weights: freeze it, or remove its parametrization or module"
                 )
         self.module, self.engine = module, engine
         self.rows = input.unsorted_indices if isinstance(input, PackedSequence) else None

@@ -65,7 +65,7 @@ class _Forward(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         (saved, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
         gradients = _Gradients(ctx.form, needs, [gradient is not None for gradient in incoming[:-1]])
-        given = [*tensors, *compress(incoming, gradients.reached)]
+        given: list[Any] = [*tensors, *compress(incoming, gradients.reached)]
         if set(_torch.transforms()) <= {"grad"} and rules_apply(incoming):
             return None, *_in_places(apply(_Backward, gradients, saved, *given), needs)
         return None, *_in_places(gradients.by_equations(*given), needs)

@@ -30,7 +30,9 @@ Needs = frozenset[int]  # operands, by number
 class Kernel:
     """A recurrence, with its program and its derivatives, each made when it is first wanted."""
 
-    def __init__(self, recurrence: Recurrence, needs: Needs = frozenset(), record: Sequence[Node] = ()) -> None:
+    def __init__(
+        self, recurrence: Recurrence, needs: Needs = frozenset(), record: Sequence[Node] = ()
+    ) -> None:
         self.recurrence, self.needs, self.record = recurrence, needs, record
         self._recording: dict[Needs, Kernel] = {}
         self._adjoints: dict[tuple[Needs, tuple[bool, ...]], tuple[Kernel, dict[int, int]]] = {}
@@ -125,6 +127,8 @@ def _may_unpack_duals(operands: Sequence[Any]) -> bool:
 
 def _laid_out(operand: Tensor, is_matrix: bool) -> Tensor:
     """Itself if its rows' elements are adjacent, or a matrix's columns'."""
+    if not operand.data_ptr():  # autograd's zeros, which have no memory
+        return torch.zeros(check_storage(operand).shape, dtype=operand.dtype, device=operand.device)
     if operand.is_contiguous():
         return operand
     strides = operand.stride()
@@ -212,7 +216,10 @@ class _Recur(torch.autograd.Function):
             [fold(t, axis, count, batch) if index in folding.by_row else t for index, t, axis in given]
         )
         results = unsummed(operands, (steps, count * batch, reverse), records=False)
-        outputs, states = results[: len(kernel.recurrence.outputs)], results[len(unsummed.recurrence.outputs) :]
+        outputs, states = (
+            results[: len(kernel.recurrence.outputs)],
+            results[len(unsummed.recurrence.outputs) :],
+        )
         sums = sums_by_sample(kernel.recurrence.sums, folding, operands, results, (steps, count, batch))
         by_row = [result.unflatten(-2, (count, batch)) for result in (*outputs, *states)]
         return (*by_row, *sums), (*[1] * len(outputs), *[0] * (len(states) + len(sums)))

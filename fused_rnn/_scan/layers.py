@@ -1,4 +1,4 @@
-"""The layers through scan: for activations that the built-in cells lack, second derivatives and torch.func."""
+"""The layers through scan: for activations of their own, second derivatives and torch.func."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

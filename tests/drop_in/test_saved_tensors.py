@@ -7,7 +7,6 @@ import torch
 from namesakes import (
     CELLS,
     INPUTS,
-    OpLog,
     assert_same,
     build,
     each_class,

@@ -151,8 +151,13 @@ def test_activations(keras, function):
         for setting in ("activation", "recurrent_activation"):
             layer = built(getattr(keras.layers, name)(HIDDEN, **options, **{setting: function}, **EVERYTHING))
             if function == "exponential":  # which would overflow
-                layer.set_weights([w / 8 - 2 * (w.shape[0] not in (INPUTS, HIDDEN)) for w in layer.get_weights()])
-            ours, input = pickle.loads(pickle.dumps(fused_rnn.from_keras(layer))), torch.randn(BATCH, 3, INPUTS)
+                layer.set_weights(
+                    [w / 8 - 2 * (w.shape[0] not in (INPUTS, HIDDEN)) for w in layer.get_weights()]
+                )
+            ours, input = (
+                pickle.loads(pickle.dumps(fused_rnn.from_keras(layer))),
+                torch.randn(BATCH, 3, INPUTS),
+            )
             output, state = ours(input)
             assert_same([output, *in_keras_order(state)], call(keras, layer, input))
 
@@ -168,7 +173,11 @@ def test_hard_sigmoid_in_both_directions_with_padding(keras):
 def test_a_mask_with_holes(keras, go_backwards, lengths):
     settings = {"go_backwards": go_backwards, "zero_output_for_mask": True}
     layer = built(keras.layers.GRU(HIDDEN, **settings, **EVERYTHING))
-    ours, input, mask = fused_rnn.from_keras(layer), torch.randn(BATCH, STEPS, INPUTS), torch.rand(BATCH, STEPS) < 0.6
+    ours, input, mask = (
+        fused_rnn.from_keras(layer),
+        torch.randn(BATCH, STEPS, INPUTS),
+        torch.rand(BATCH, STEPS) < 0.6,
+    )
     live = mask & (torch.arange(STEPS) < torch.tensor(lengths or [STEPS]).unsqueeze(1))
     output, h = ours(input, mask=mask, lengths=lengths)
     assert_same([output, h[0]], call(keras, layer, input, mask=live))

@@ -234,7 +234,11 @@ def test_torch_s_own_file(folded):
         ("LSTM", {"activations": ["Swish", "Tanh", "Tanh"]}, "Swish in its activations is unknown"),
         ("LSTM", {"activations": ["Sigmoid", "Tanh", "Relu"]}, "activations.* not tanh and relu"),
         ("LSTM", {"activations": ["Relu"] * 3, "input_forget": 1}, "input_forget=1 .* relu at the gates"),
-        ("GRU", {"activations": ["Sigmoid", "Affine"]}, "Affine in its activations lacks an activation_alpha"),
+        (
+            "GRU",
+            {"activations": ["Sigmoid", "Affine"]},
+            "Affine in its activations lacks an activation_alpha",
+        ),
         (
             "GRU",
             {"activations": ["Sigmoid", "Elu"] * 2, "activation_alpha": [0.5], "direction": "bidirectional"},
@@ -242,7 +246,11 @@ def test_torch_s_own_file(folded):
         ),
         ("GRU", {"activations": ["Sigmoid"]}, "activations.* should have 2 entries"),
         ("RNN", {"activations": ["Tanh", "Relu"], "direction": "bidirectional"}, "activations.* differ"),
-        ("RNN", {"activations": ["LeakyRelu"], "activation_alpha": [0.1]}, r"activations.* not leaky_relu\(0.1\)"),
+        (
+            "RNN",
+            {"activations": ["LeakyRelu"], "activation_alpha": [0.1]},
+            r"activations.* not leaky_relu\(0.1\)",
+        ),
         ("GRU", {"input_forget": 1}, "input_forget=1"),
         ("GRU", {"direction": "sideways"}, "direction='sideways'"),
         ("GRU", {"layout": 2}, "layout=2"),

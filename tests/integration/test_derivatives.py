@@ -250,7 +250,11 @@ OPTIONS = {
     "layer norm": ("LSTM", {"layer_norm": True}, {"lengths": [5, 0, 2]}),
     "reset before": ("GRU", {"reset_after": False, "bidirectional": True}, {"reset": RESET}),
     "mask, zoneout": ("GRU", {"zoneout": 0.3, "layer_norm": True}, {"mask": ~RESET}),
-    "activations": ("GRU", {"activation": nn.ELU(), "gate_activation": lambda x: (x / 5 + 0.5).clamp(0, 1)}, {}),
+    "activations": (
+        "GRU",
+        {"activation": nn.ELU(), "gate_activation": lambda x: (x / 5 + 0.5).clamp(0, 1)},
+        {},
+    ),
 }
 
 
@@ -260,7 +264,9 @@ def test_options(option, transform):
     name, options, keywords = OPTIONS[option]
     layer = build(fused_rnn, name, **options, **DOUBLE).eval()
     shape = (3, 5) if layer.batch_first else (5, 3)
-    assert_as_the_reference(FIRST[transform], *as_function(layer, example(name, *shape, **DOUBLE), **keywords))
+    assert_as_the_reference(
+        FIRST[transform], *as_function(layer, example(name, *shape, **DOUBLE), **keywords)
+    )
 
 
 @pytest.mark.parametrize("transform", ["grad", "jvp", "penalty", "same", "different"])
@@ -311,6 +317,44 @@ def test_autocast(transform):
     cast = torch.autocast("cpu", torch.bfloat16)(f)
     for actual, expected in zip(*(floats(TRANSFORMS[transform](g, p)) for g in (cast, f)), strict=True):
         assert (actual - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("transform", ["jvp", "penalty", "per sample", "jvp of grad"])
+def test_zeros_that_have_no_memory(transform):
+    """sgn gives those as its tangent and as its gradient."""
+    f, p = as_function(build(fused_rnn, "LSTM", **DOUBLE), example("LSTM", **DOUBLE))
+
+    def stepped(p):
+        output, h, c = f(p | {"x": p["x"].sgn()})
+        return [output.sgn() + p["x"].sum(), h, c]
+
+    assert_as_the_reference(TRANSFORMS[transform], stepped, p)
+
+
+@pytest.mark.parametrize("transform", ["grad", "per sample", "jvp"])
+def test_inside_compile_and_under_enable(transform):
+    input = example("GRU", 4, 2)
+    (ours, p), (theirs, _) = (as_function(layer, input) for layer in pair("GRU"))
+    expected = FIRST[transform](ours, p)
+    with fused_rnn.enable():
+        assert_same(FIRST[transform](theirs, p), expected)
+
+    def functional(p):
+        return list(fused_rnn.functional.gru(p["x"], p["w"], p["h"]))
+
+    torch.compiler.reset()
+    assert_same(torch.compile(lambda p: FIRST[transform](functional, p), backend="aot_eager")(p), expected)
+
+
+def test_explain_names_the_route():
+    def explained(transform, steps=6):
+        said = []
+        layer, input = build(fused_rnn, "GRU"), example("GRU", steps)
+        transform(lambda x: said.append(fused_rnn.explain(layer, x)) or [x], input)
+        return said[0]
+
+    assert "threads" in explained(grad) and "through scan" in explained(jvp)
+    assert "Unfused" in explained(of(jvp, jvp)) and "Unfused" in explained(grad, steps=3)
 
 
 def test_grad_runs_the_built_in_kernels_and_nothing_else(monkeypatch):

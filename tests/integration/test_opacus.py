@@ -52,11 +52,16 @@ def assert_per_sample(module, compute, **options):
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_the_gradients_are_those_of_opacus_s_own_layers(name, batch_first, reduction):
     options = {"num_layers": 2, "bidirectional": True, "batch_first": batch_first}
-    ours, theirs = build(fused_rnn, name, **options), getattr(opacus.layers, f"DP{name}")(INPUTS, HIDDEN, **options)
+    ours, theirs = (
+        build(fused_rnn, name, **options),
+        getattr(opacus.layers, f"DP{name}")(INPUTS, HIDDEN, **options),
+    )
     theirs.load_state_dict(ours.state_dict())
     input = torch.randn((BATCH, STEPS, INPUTS) if batch_first else (STEPS, BATCH, INPUTS))
     for module in (ours, theirs):
-        by_opacus(module, lambda m: losses(m(input), batch_first), batch_first=batch_first, loss_reduction=reduction)
+        by_opacus(
+            module, lambda m: losses(m(input), batch_first), batch_first=batch_first, loss_reduction=reduction
+        )
     for key, parameter in ours.named_parameters():
         assert_same(parameter.grad_sample, getattr(theirs, key).grad_sample)
         assert_same(parameter.grad, getattr(theirs, key).grad)
@@ -82,7 +87,9 @@ def test_options(name, options, keywords):
 
 def test_packed_samples_keep_the_batch_s_order():
     layer = build(fused_rnn, "LSTM", bidirectional=True, **RATES, **DOUBLE)
-    packed = pack_padded_sequence(torch.randn(STEPS, BATCH, INPUTS, **DOUBLE), [2, 5, 1, 3], enforce_sorted=False)
+    packed = pack_padded_sequence(
+        torch.randn(STEPS, BATCH, INPUTS, **DOUBLE), [2, 5, 1, 3], enforce_sorted=False
+    )
     state = tuple(torch.randn(2, 4, BATCH, HIDDEN, **DOUBLE))
     assert_per_sample(layer, lambda m: losses(m(packed, state)))
 
