@@ -127,7 +127,8 @@ def _may_unpack_duals(operands: Sequence[Any]) -> bool:
 
 def _laid_out(operand: Tensor, is_matrix: bool) -> Tensor:
     """Itself if its rows' elements are adjacent, or a matrix's columns'."""
-    if not operand.data_ptr():  # autograd's zeros, which have no memory
+    operand = torch.func.debug_unwrap(operand)  # from the wrapper of a transform that has ended
+    if operand.data_ptr() == operand.storage_offset() * operand.itemsize:  # autograd's zeros have no memory
         return torch.zeros(check_storage(operand).shape, dtype=operand.dtype, device=operand.device)
     if operand.is_contiguous():
         return operand
