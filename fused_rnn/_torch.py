@@ -190,6 +190,21 @@ def cpu_rnn_precision() -> str:
     return _precision_getter("mkldnn", "rnn")
 
 
+@constant_when_compiled
+def may_break_graph() -> bool:
+    """False under `fullgraph=True`."""
+    current = _private("_dynamo.symbolic_convert.InstructionTranslator.current_tx", lambda: None)()
+    return not getattr(current, "one_graph", False)
+
+
+GLOBAL_HOOKS = [_private(f"nn.modules.module._global_forward_{kind}") for kind in ("hooks", "pre_hooks")]
+
+
+def children_by_name(module: nn.Module) -> dict[str, Any]:
+    children = vars(module).get("_modules")
+    return dict(module.named_children()) if children is None else children
+
+
 _module_getattr = nn.Module.__getattr__
 
 

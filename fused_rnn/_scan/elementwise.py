@@ -93,6 +93,12 @@ def _log_sigmoid(input: Node) -> Node:
     return where(input < 0, input, 0) - lanes("log1p", lanes("exp", where(input < 0, input, -input)))
 
 
+def _log_add_exp(input: Node, other: Node) -> Node:
+    high, low = where(input > other, input, other), where(input > other, other, input)
+    gap = where(lanes("equal", low, high) * _is_infinite(low), 0, low - high)
+    return high + lanes("log1p", lanes("exp", gap))
+
+
 def _gelu(input: Node, approximate: str = "none") -> Node:
     if approximate == "none":
         return input * 0.5 * (1 + lanes("erf", input * math.sqrt(0.5)))
@@ -126,6 +132,10 @@ def _unary(op: str) -> Callable[[Node], Node]:
 
 def _is_zero(input: Node) -> Node:
     return lanes("equal", input, 0)
+
+
+def _is_infinite(input: Node) -> Node:
+    return lanes("equal", lanes("abs", input), math.inf)
 
 
 def _with_aliases(table: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
@@ -179,6 +189,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {name: _unary(name) for name in _DIR
         "clamp_min": lambda input, min: _clamp("clamp_min", input, min),
         "clamp_max": lambda input, max: _clamp("clamp_min", input, None, max),
         "lerp": _lerp,
+        "logaddexp": _log_add_exp,
         "relu": lambda input: where(input <= 0, 0, input),
         "relu6": lambda input: _hardtanh(input, 0, 6),
         "leaky_relu": lambda input, negative_slope=0.01: where(input > 0, input, input * negative_slope),
@@ -196,6 +207,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {name: _unary(name) for name in _DIR
         "softsign": lambda input: input / (lanes("abs", input) + 1),
         "log_sigmoid": _log_sigmoid,
         "tanhshrink": lambda input: input - lanes("tanh", input),
+        "hardshrink": lambda input, lambd=0.5: where(lanes("abs", input) <= lambd, 0, input),
         "dropout": _dropout,
     }
 )
@@ -209,6 +221,8 @@ LOGIC = _with_aliases(
         "eq": lambda input, other: lanes("equal", input, other),
         "ne not_equal": lambda input, other: _is_zero(lanes("equal", input, other)),
         "isnan": lambda input: _is_zero(lanes("equal", input, input)),
+        "isinf": _is_infinite,
+        "isfinite": lambda input: lanes("abs", input) < math.inf,
         "invert logical_not bitwise_not": _is_zero,
         "and logical_and bitwise_and": lambda input, other: where(input, 1 - _is_zero(other), 0),
         "or logical_or bitwise_or": lambda input, other: where(input, 1, 1 - _is_zero(other)),

@@ -54,7 +54,7 @@ class Fused(NamedTuple):
 @_torch.compiled_only_inline
 def run_loop(loop: Loop) -> tuple[Tensors, Tensors]:
     """Returns the outputs, each (T, B, ...), and the last state."""
-    if is_dynamo_compiling() and not is_exporting():  # Dynamo would unroll the loop
+    if is_dynamo_compiling() and not is_exporting() and _torch.may_break_graph():  # else it is unrolled
         return torch.compiler.disable(run_loop)(loop)
     if why_not_tried(loop):
         return run_in_python(loop)
@@ -110,7 +110,9 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
         return first, f"draws random numbers at each step{f', with {names[0]}' if names else ''}"
     if surroundings.have_changed():
         return first, "has a side effect at each step: it changes an attribute, a variable or a container"
-    if any(id(tensor) not in surroundings.tensors for tensor in tape.foreign):
+    if surroundings.opaque:
+        return first, f"uses {surroundings.opaque}, which scan cannot see into"
+    if any(id(t) not in surroundings.tensors and type(t) is Tensor for t in tape.foreign):
         return first, "uses a tensor that comes from NumPy, TorchScript, an extension or an autograd.Function"
     if not all(part.is_floating_point() and part.device == device for part in (*state, *first)):
         return first, "has a state that is not floating-point, or lies on another device"

@@ -1,7 +1,8 @@
 """Views, slices and joins. Each is applied to tensors of element numbers, to see where the elements go."""
 
+import math
 from collections.abc import Callable, Sequence
-from operator import getitem
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
@@ -11,63 +12,67 @@ from .graph import Node, Unfusable, columns, join, spread
 from .tape import Slot
 
 _MOST_RUNS = 256
-_METHODS = (
-    "chunk split split_with_sizes tensor_split unsafe_chunk unsafe_split unbind narrow select view view_as"
-)
-_METHODS += (
-    " reshape reshape_as flatten unflatten squeeze unsqueeze transpose swapaxes permute movedim expand"
-)
-_METHODS += " expand_as repeat repeat_interleave tile flip roll"
+_STRIDE = 1 << 32  # between the numbers of two rows
+_METHODS = """chunk split split_with_sizes tensor_split hsplit unsafe_chunk unsafe_split unbind narrow select
+    view view_as reshape reshape_as flatten unflatten squeeze unsqueeze t transpose swapaxes permute movedim
+    expand expand_as broadcast_to repeat repeat_interleave tile flip roll"""
 REARRANGERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(Tensor, name) for name in _METHODS.split()},
     **{name: getattr(torch, name) for name in ("cat", "concat", "concatenate", "stack", "hstack", "split")},
+    **{name: attrgetter(name) for name in ("T", "mT")},
     "getitem": getitem,
 }
+
+
+def numbering(shape: Sequence[int]) -> Tensor:
+    return torch.arange(math.prod(shape), device="cpu").view(tuple(shape))
+
+
+def without(shape: Sequence[int], axis: int) -> tuple[int, ...]:
+    return (*shape[:axis], *shape[axis + 1 :])
 
 
 def rearrange(
     name: str,
     arguments: Any,
     keywords: dict[str, Any],
-    results: Sequence[Slot],
-    node_of: Callable[[Slot], Node],
-) -> list[Node]:
+    batch: int,
+    look_up: Callable[[Slot], tuple[Node, int]],
+) -> list[tuple[Node, int]]:
+    """Each node comes with the axis at which its tensor has the batch."""
     sources: list[Node] = []
-    stride = 1 << 32  # between the numbers of two rows
+    rows = _STRIDE * numbering([batch]).unsqueeze(1)
 
     def numbered(value: Any, is_data: bool) -> Any:
-        if isinstance(value, Slot):
-            if not is_data:
-                if not name.endswith("_as"):
-                    raise Unfusable(f"indexes by a tensor, with {name}")
-                return torch.empty(value.shape, device="cpu")
-            first = sum(source.width for source in sources)
-            sources.append(node_of(value))
-            within = torch.arange(first, first + sources[-1].width, device="cpu")
-            return (stride * torch.arange(value.shape[0], device="cpu").unsqueeze(1) + within).view(
-                value.shape
-            )
-        return (
-            type(value)(numbered(item, is_data) for item in value)
-            if isinstance(value, tuple | list)
-            else value
-        )
+        if isinstance(value, tuple | list) and not isinstance(value, Slot):
+            return type(value)(numbered(item, is_data) for item in value)
+        if not isinstance(value, Slot):
+            return value
+        if not is_data:
+            if not name.endswith("_as"):
+                raise Unfusable(f"indexes by a tensor, with {name}")
+            return torch.empty(value.shape, device="cpu")
+        node, axis = look_up(value)
+        numbers = rows + sum(source.width for source in sources) + numbering([node.width])
+        sources.append(node)
+        return numbers.view(batch, *without(value.shape, axis)).movedim(0, axis).contiguous()
+
+    def placed(numbers: Tensor) -> tuple[Node, int]:
+        for axis in (axis for axis, size in enumerate(numbers.shape) if size == batch):
+            within = numbers.movedim(axis, 0).reshape(batch, -1) - rows
+            if torch.equal(within, within[:1].expand_as(within) % _STRIDE):
+                return gather(join(sources), within[0]), axis
+        raise Unfusable(f"mixes the rows of the batch, with {name}")
 
     if any(isinstance(value, torch.dtype) for value in (*arguments, *keywords.values())):
         raise Unfusable("views a tensor as another dtype")
+    data, *others = arguments or [keywords.pop("tensors" if "tensors" in keywords else "input", None)]
     moved = REARRANGERS[name](
-        *(numbered(value, index == 0) for index, value in enumerate(arguments)),
-        **{key: numbered(value, key == "tensors") for key, value in keywords.items()},
+        numbered(data, True),
+        *numbered(others, False),
+        **{key: numbered(value, False) for key, value in keywords.items()},
     )
-    nodes = []
-    for numbers, result in zip([moved] if isinstance(moved, Tensor) else moved, results, strict=True):
-        within = numbers.reshape(len(numbers), -1) - stride * torch.arange(
-            len(numbers), device="cpu"
-        ).unsqueeze(1)
-        if numbers.shape != result.shape or not torch.equal(within, within[:1].expand_as(within) % stride):
-            raise Unfusable(f"mixes the rows of the batch, with {name}")
-        nodes.append(gather(join(sources), within[0]))
-    return nodes
+    return [placed(numbers) for numbers in ([moved] if isinstance(moved, Tensor) else moved)]
 
 
 def gather(node: Node, indices: Tensor) -> Node:

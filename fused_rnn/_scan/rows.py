@@ -49,6 +49,11 @@ def largest(node: Node) -> Node:
     return node
 
 
+def log_softmax(node: Node) -> Node:
+    shifted = node - largest(node)
+    return shifted - lanes("log", total(lanes("exp", shifted)))
+
+
 def softmax(node: Node) -> Node:
     powers = lanes("exp", node - largest(node))
     return powers / total(powers)

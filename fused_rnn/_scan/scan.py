@@ -93,7 +93,7 @@ def _parts(state: Any, name: str) -> Tensors:
 def _shaped_like(state: Any, parts: Tensors) -> Any:
     if isinstance(state, Tensor):
         return parts[0]
-    return state._make(parts) if hasattr(state, "_make") else tuple(parts)
+    return state._make(parts) if hasattr(state, "_make") else (list if type(state) is list else tuple)(parts)
 
 
 def _call_cell(cell: Cell, like: Any, inputs: Tensors, state: Tensors) -> Tensors:

@@ -1,7 +1,9 @@
 """What Python code can reach from a cell, to tell whether a step has changed any of it."""
 
 import gc
+import itertools
 import operator
+import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -11,15 +13,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .. import _torch
 from .._native import _C
 
-# The nearest objects are looked at first. Of a longer container, only the length is.
-_MOST_OBJECTS, _LONGEST = 4000, 1000
+# The nearest objects are looked at first. The items of a longer container are compared, but not looked into.
+_MOST_OBJECTS, _LONGEST, _MOST_COMPARED = 4000, 1000, 100_000
 _LIBRARIES = ("torch", "fused_rnn", "numpy", "builtins", "collections", "functools", "math", "logging")
 _INERT = (type(None), bool, int, float, complex, str, bytes, CodeType, FrameType, torch.dtype, torch.device)
-_ENTRIES = frozenset({"forward", "__call__", "__getattr__", "__getitem__"})
+# Code that has one of these may reach an attribute without naming it.
+_REFLECTION = {"getattr", "attrgetter", "vars", "__dict__", "__getattribute__", "get_submodule", "apply"}
+_REFLECTION |= {prefix + name for prefix in ("", "_", "named_") for name in ("children", "modules")}
+_UNNAMED_METHODS = {name for name in (*dir(int), *dir(list)) if name.startswith("__")} - {*dir(object)}
+_UNNAMED_METHODS |= {f"__{name}__" for name in ("call", "getattr", "setattr", "get", "next", "enter", "exit")}
+_UNNAMED_METHODS |= {"__matmul__", "__rmatmul__"}
+_OWN_TO_MODULES = frozenset(vars(nn.Module()))
+_BUILT_IN = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 def _is_a_library_s(module_name: Any) -> bool:
@@ -33,9 +43,8 @@ def _names_in(code: CodeType) -> frozenset[str]:
 
 
 def _numpy_state(source: Any) -> Any:
-    return (
-        str(source.bit_generator.state) if isinstance(source, np.random.Generator) else source.get_state()[2:]
-    )
+    is_generator = isinstance(source, np.random.Generator)
+    return pickle.dumps(source.bit_generator.state if is_generator else source.get_state(legacy=False))
 
 
 _ROLES: list[tuple[Any, Any]] = [
@@ -45,11 +54,16 @@ _ROLES: list[tuple[Any, Any]] = [
     (FunctionType, "function"),
     (type | ModuleType, "namespace"),
     # These keep their state where the garbage collector does not see it.
-    (np.ndarray, lambda array: array.tobytes() if array.size <= _LONGEST else None),
+    (np.ndarray, lambda array: array.tobytes() if array.size <= _MOST_COMPARED else None),
     (np.random.Generator | np.random.RandomState, _numpy_state),
     (random.Random, random.Random.getstate),
     (bytearray, bytes),
+    ((itertools.cycle, torch.jit.ScriptFunction), "opaque"),
 ]
+
+
+def _is_plain_class(kind: type) -> bool:
+    return not (_is_a_library_s(kind.__module__) or kind.__flags__ & _BUILT_IN or vars(kind).get("__slots__"))
 
 
 @lru_cache(maxsize=1024)
@@ -58,6 +72,8 @@ def _role_of(kind: Any) -> Any:
     for bases, role in _ROLES:
         if issubclass(kind, bases):
             return role
+    if kind.__dictoffset__ and all(map(_is_plain_class, set(kind.__mro__) - {nn.Module, object})):
+        return "instance"
     if hasattr(kind, "__next__") and not isinstance(kind.__next__, FunctionType):
         return lambda iterator: (operator.length_hint(iterator), repr(iterator))
     return "object"
@@ -66,11 +82,13 @@ def _role_of(kind: Any) -> Any:
 class Surroundings:
     def __init__(self, root: Any) -> None:
         self.tensors: set[int] = set()  # by id
+        self.opaque = ""  # names something whose doings cannot be seen
         self._holders: list[Any] = []
         self._probes: list[tuple[Callable[[Any], Any], Any]] = []
         self._lookups: list[tuple[Mapping[str, Any], Iterable[str]]] = []
         self._namespaces: list[Mapping[str, Any]] = []  # of classes and modules: only what code names counts
-        self._names = set(_ENTRIES)
+        self._attributes: list[Mapping[str, Any]] = []  # of instances: likewise, since models are huge
+        self._names = {"forward"}
         self._walk(root)
         self._lookups += [(namespace, self._names) for namespace in self._namespaces]
         self._objects, self._values = self._read()
@@ -85,7 +103,7 @@ class Surroundings:
 
     def _walk(self, root: Any) -> None:
         seen: dict[int, Any] = {}
-        frontier = [root]
+        frontier = [root, *_torch.GLOBAL_HOOKS]
         while frontier and len(seen) < _MOST_OBJECTS:
             holders, following = [], []
             for item in frontier:
@@ -101,14 +119,40 @@ class Surroundings:
                     following += self._enter_function(item)
                 elif role == "namespace":
                     following += self._enter_namespace(item)
+                elif role == "instance":
+                    following += self._enter_instance(item)
+                elif role == "container":
+                    self._enter_long_container(item)
+                elif role == "opaque":
+                    self.opaque = "TorchScript" if callable(item) else "itertools.cycle"
                 else:
-                    self._probes.append((len if role == "container" else role, item))
+                    self._probes.append((role, item))
                     holders += [item] if hasattr(item, "__next__") else []
             self._holders += holders
-            frontier = following + gc.get_referents(*holders)
-            if not frontier:
-                named = [space[name] for space in self._namespaces for name in self._names if name in space]
-                frontier = [item for item in named if id(item) not in seen and not isinstance(item, _INERT)]
+            named = [item for item in self._named() if id(item) not in seen and not isinstance(item, _INERT)]
+            frontier = following + named + gc.get_referents(*holders)
+
+    def _named(self) -> list[Any]:
+        spaces = self._namespaces + self._attributes
+        named = [space[name] for space in spaces for name in space.keys() & self._names]
+        if not self._names.isdisjoint(_REFLECTION):
+            named += [item for space in self._attributes for item in space.values()]
+        return named
+
+    def _enter_instance(self, instance: Any) -> list[Any]:
+        """Its attributes are used by code that names them, but for the hooks and weights of a module."""
+        attributes = vars(instance)
+        children = _torch.children_by_name(instance) if isinstance(instance, nn.Module) else {}
+        self._attributes += [attributes, children]
+        self._holders += [attributes, children]
+        stores = [attributes[name] for name in attributes.keys() & _OWN_TO_MODULES]
+        return [type(instance), *(store for store in stores if store is not children)]
+
+    def _enter_long_container(self, container: Any) -> None:
+        self._probes.append((len, container))
+        if len(container) <= _MOST_COMPARED:
+            self._holders.append(container)
+            self.tensors.update(map(id, gc.get_referents(container)))
 
     def _enter_function(self, function: FunctionType) -> list[Any]:
         reached = [function.__closure__, function.__defaults__, function.__kwdefaults__]
@@ -124,5 +168,6 @@ class Surroundings:
             return [np.random.random.__self__]  # type: ignore[attr-defined]
         if not _is_a_library_s(space.__name__ if isinstance(space, ModuleType) else space.__module__):
             self._namespaces.append(vars(space))
-            return list(getattr(space, "__bases__", ()))
+            if isinstance(space, type):
+                return [*space.__bases__, *map(vars(space).get, vars(space).keys() & _UNNAMED_METHODS)]
         return []

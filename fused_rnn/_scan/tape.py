@@ -35,13 +35,18 @@ _new: Any = tuple.__new__  # a third of the time of a NamedTuple's own construct
 _METADATA = {"shape", "size", "dim", "ndim", "ndimension", "len", "numel", "dtype", "device", "layout"}
 _METADATA |= {"is_floating_point", "is_complex", "is_cuda", "is_cpu", "is_nested", "is_sparse", "is_meta"}
 _METADATA |= {"untyped_storage"}  # our own checks ask for it
+_METADATA |= {"get_device", "element_size", "nelement"}
 # These take no values from their tensors, and these only from the first.
-_FACTORIES = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_FACTORIES = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full"}
+_FACTORIES |= {"new_empty"}
 _ADAPTERS = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
-_MUTATORS = {"setitem", "set", "batch_norm", "instance_norm", "backward", "register_hook"}
-_AUGMENTED = {
-    f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or", "xor")
-}
+_ALLOCATORS = {"zeros", "ones", "full", "empty", "tensor", "clone", "new_tensor", *_FACTORIES}
+_MUTATORS = {"setitem", "set", "batch_norm", "instance_norm", "backward", "register_hook", "numpy"}
+_MUTATORS |= {"fused_moving_avg_obs_fake_quant"}
+_AUGMENTED = {f"i{op}": f"{op}_" for op in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")}
+_AUGMENTED |= {f"i{op}": f"{op}_" for op in ("and", "or", "xor", "lshift", "rshift")}
+
+_SPECIAL = {"type", "new_tensor", *_FACTORIES, *_ADAPTERS, *_MUTATORS}
 
 # Functions of this package's that a tape takes as they are
 PRIMITIVES: set[Callable[..., Any]] = set()
@@ -58,8 +63,11 @@ def name_of(function: Any) -> str:
     if name == "__get__":
         return function.__self__.__name__ if hasattr(function.__self__, "__name__") else "a property"
     owner = getattr(function, "__objclass__", function)
-    if function not in PRIMITIVES and (getattr(owner, "__module__", "") or "torch").split(".")[0] != "torch":
-        return f"{owner.__module__}.{name}"
+    module = getattr(owner, "__module__", "") or "torch"
+    if "ops" in module.replace("_", ".").split("."):  # anyone may register one as "relu"
+        return f"torch.ops.{function}"
+    if function not in PRIMITIVES and module.split(".")[0] != "torch":
+        return f"{module}.{name}"
     if name.startswith("__"):
         return _AUGMENTED.get(name.strip("_"), name.strip("_"))
     is_method = owner is not function
@@ -84,6 +92,7 @@ class Tape(TorchFunctionMode):
         self.foreign: list[Tensor] = []  # those that no function here has made
         self.objection = ""  # why the step cannot stand for all steps
         self._slots: dict[int, Slot] = {}
+        self._unseen: set[int] = set()  # constants that the step has allocated and not viewed
         self._grad_enabled = torch.is_grad_enabled()
         self._varies = False
         self.arguments = tuple([self._add(tensor, True) for tensor in arguments])
@@ -113,10 +122,15 @@ class Tape(TorchFunctionMode):
         self.names.append(name)
         self._varies = False
         arguments: tuple[Any, ...] = (tuple, *map(self._encode, args))
-        keywords = tuple([(key, self._encode(value)) for key, value in kwargs.items()]) if kwargs else ()
-        varies = self._varies and name not in _FACTORIES
-        if name in _ADAPTERS:
-            varies = arguments[1].varies
+        keywords: tuple[Any, ...] = ()
+        if kwargs:
+            keywords = tuple([(key, self._encode(value)) for key, value in kwargs.items()])
+            name += "_" * bool(kwargs.get("inplace"))
+        varies = self._varies
+        if name in _SPECIAL or kwargs or name[-1:] == "_" or "." in name:
+            varies = self._examine(name, args, kwargs)
+        if varies and torch.is_grad_enabled() != self._grad_enabled:
+            self.objection = f"calls {name} in an autograd.Function or with another grad mode"
         result = function(*args, **kwargs)
 
         results: tuple[Slot, ...] = ()
@@ -124,24 +138,40 @@ class Tape(TorchFunctionMode):
             results = (self._add(result, varies),)
         elif isinstance(result, tuple | list):
             results = tuple([self._add(part, varies) for part in result if isinstance(part, Tensor)])
-        if kwargs.get("inplace"):
-            name += "_"
-        if "generator" in kwargs:
-            self.objection = f"draws random numbers at each step, with {name}"
-        elif (
-            name in _MUTATORS
-            or kwargs.get("out") is not None
-            or (name[-1:] == "_" and not self._owns(arguments))
-        ):
-            self.objection = f"changes a tensor in place at each step, with {name}"
-        elif varies and torch.is_grad_enabled() != self._grad_enabled:
-            self.objection = f"calls {name} in an autograd.Function or with another grad mode"
-        elif varies:
+        if varies:
             self.entries.append(_new(Entry, (name, arguments, keywords, results)))
+        elif name in _ALLOCATORS or name[-1:] == "_":
+            self._unseen.update(slot.number for slot in results)
+        else:  # it may have made a view
+            self._unseen.clear()
         return result
 
-    def _owns(self, arguments: tuple[Any, ...]) -> bool:
-        return len(arguments) > 1 and isinstance(arguments[1], Slot) and arguments[1].varies
+    def _examine(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Objects to a call that has a side effect. Tells whether its result varies."""
+        is_in_place, first = name[-1:] == "_", self._slots.get(id(args[0])) if args else None
+        if is_in_place and first and first.number in self._unseen:
+            self.tensors[first.number] = args[0].clone()  # for the calls that read it as it was
+        elif (
+            (is_in_place and not (first and first.varies))
+            or (name in _MUTATORS and kwargs.get("training", True))
+            or kwargs.get("out") is not None
+        ):
+            self.objection = f"may change a tensor in place at each step, with {name}"
+        if "generator" in kwargs:
+            self.objection = f"draws random numbers at each step, with {name}"
+        if name.startswith("torch.ops."):
+            self.objection = f"calls {name}, which scan does not know"
+
+        varies = self._varies
+        if name in _FACTORIES or (name == "type" and len(args) + len(kwargs) == 1):
+            varies = False
+        elif name == "new_tensor":
+            self._varies = False
+            self._encode([*args[1:], *kwargs.values()])
+            varies = self._varies
+        elif name in _ADAPTERS and first:
+            varies = first.varies
+        return varies
 
     def _add(self, tensor: Tensor, varies: bool) -> Slot:
         if (

@@ -1,6 +1,7 @@
 """Turns a tape into a Recurrence."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import groupby
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import graph, rows
+from . import graph, products, rows
 from .elementwise import ARITHMETIC, LOGIC
 from .graph import Node, Recurrence, Unfusable, Window, columns, join, where
-from .rearrange import REARRANGERS, gather, rearrange
+from .rearrange import REARRANGERS, gather, numbering, rearrange, without
 from .tape import Entry, Slot, decode
 
 
@@ -36,9 +37,13 @@ class Translation(NamedTuple):
     constants: list[tuple[int, tuple[int, ...]]]  # each one's number on the tape, and the shape to give it
 
 
-_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "bool")
-_COPIES = {"cat", "concat", "concatenate", "stack", "hstack", "repeat", "tile", "flip", "roll", "clone"}
-_SAME_MEMORY = {"contiguous", "pos", "positive", "detach", "data", "dropout", *_CASTS, *REARRANGERS} - _COPIES
+_CASTS = {"to", "type", "type_as", "as_tensor", "cpu", "cuda", "float", "double", "half", "bfloat16", "bool"}
+_CASTS |= {"int", "long"}
+_COPIES = {"cat", "concat", "concatenate", "stack", "hstack", "repeat", "tile", "flip", "roll"}
+_VIEWS = {"detach", "data", *REARRANGERS} - _COPIES
+_ITSELF_OR_A_COPY = {"contiguous", "pos", "positive", "dropout", *_CASTS}
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+Placed = tuple[Node, int]  # with the axis at which its tensor has the batch. The others make up its columns
 
 
 def translate(step: Step) -> Translation:
@@ -58,6 +63,7 @@ class _Translator:
         self.first_constant = mask_operand + 2
         self.constants: dict[tuple[int, tuple[int, ...], bool], int] = {}
         self.nodes: dict[int, Node] = {}
+        self.axes: dict[int, int] = defaultdict(int)  # where each has the batch
         self.shared = {slot.number for slot in (*step.inputs, *step.state)}  # these have aliases
 
     def run(self) -> Translation:
@@ -69,6 +75,9 @@ class _Translator:
         self.nodes |= {slot.number: self.guard(node) for slot, node in zip(step.state, entering, strict=True)}
         for entry in step.entries:
             self.enter(entry)
+        before, after = ([slot.dtype for slot in slots] for slots in (step.state, step.results))
+        if before != after and len(set(after)) > 1 and step.narrowest > 2:
+            raise Unfusable("changes its state's dtypes from step to step")
         results = [self.broadcast(slot, slot.shape) for slot in step.results]
         outputs = tuple(map(self.guard, results[: step.outputs]))
         if self.live:
@@ -85,40 +94,57 @@ class _Translator:
 
     def enter(self, entry: Entry) -> None:
         name, arguments = entry.name.removesuffix("_"), decode(entry.arguments)
-        keywords = {key: decode(value) for key, value in entry.keywords if key != "inplace"}
+        keywords = {_NUMPY_KEYWORDS.get(k, k): decode(value) for k, value in entry.keywords if k != "inplace"}
+        slots = [value for value in (*arguments, *keywords.values()) if isinstance(value, Slot)]
         if not entry.results:
             raise Unfusable(f"reads a tensor's values or flags in Python, with {name}")
-        if name != entry.name and arguments[0].number in self.shared:
+        if name != entry.name and name != "dropout" and slots and slots[0].number in self.shared:
             raise Unfusable(f"calls {entry.name} on its input, its state, or a tensor that has views")
-        result = entry.results[0]
-        if not (result.dtype.is_floating_point or (result.dtype == torch.bool and name not in ARITHMETIC)):
-            raise Unfusable(f"makes a tensor of {result.dtype}, with {name}")
         if not (name in (*ARITHMETIC, *LOGIC, *_CASTS, *REARRANGERS) or self.method_for(name)):
             raise Unfusable(f"calls {name}, which scan does not know")
-        if any(not slot.shape or slot.shape[0] != self.batch or 0 in slot.shape for slot in entry.results):
-            raise Unfusable(f"loses the batch as the first axis, with {name}")
+        for result in entry.results:
+            is_logic = result.dtype == torch.bool and (name not in ARITHMETIC or name == "mul")
+            is_flag = name in _CASTS and slots[0].dtype == torch.bool
+            if not (result.dtype.is_floating_point or is_logic or is_flag):
+                raise Unfusable(f"makes a tensor of {result.dtype}, with {name}")
+            if self.batch not in result.shape or 0 in result.shape:
+                raise Unfusable(f"loses the batch's axis, with {name}")
         try:
-            nodes = self.apply(name, entry, arguments, keywords)
+            placed = self.apply(name, entry.results[0], slots, arguments, keywords)
         except (TypeError, AttributeError, ValueError) as error:
             raise Unfusable(f"calls {name} with arguments that scan does not know") from error
-        self.nodes |= {slot.number: node for slot, node in zip(entry.results, nodes, strict=True)}
-        if name in _SAME_MEMORY:
-            sources = [value for value in (*arguments, *keywords.values()) if isinstance(value, Slot)]
-            self.shared |= {slot.number for slot in (*sources[:1], *entry.results)}
+        for result, (node, axis) in zip(entry.results, placed, strict=True):
+            if result.shape[axis] != self.batch or node.width * self.batch != result.shape.numel():
+                raise Unfusable(f"mixes the rows of the batch, with {name}")
+            self.nodes[result.number], self.axes[result.number] = node, axis
+        if name in _VIEWS or (name in _ITSELF_OR_A_COPY and slots[0].number in self.shared):
+            self.shared |= {slot.number for slot in (slots[0], *entry.results)}
 
-    def apply(self, name: str, entry: Entry, arguments: Any, keywords: dict[str, Any]) -> list[Node]:
-        result = entry.results[0]
+    def apply(self, name: str, result: Slot, slots: list[Slot], arguments: Any, keywords: Any) -> list[Placed]:
         if function := ARITHMETIC.get(name) or LOGIC.get(name):
+            axis = self.axis_in(next(slot for slot in slots if slot.varies), result.shape)
 
             def lane_wise(value: Any) -> Any:
-                return self.broadcast(value, result.shape) if isinstance(value, Slot) else value
+                return self.broadcast(value, result.shape, axis) if isinstance(value, Slot) else value
 
-            return [function(*map(lane_wise, arguments), **{k: lane_wise(v) for k, v in keywords.items()})]
+            node = function(*map(lane_wise, arguments), **{k: lane_wise(v) for k, v in keywords.items()})
+            return [(node, axis)]
         if name in _CASTS:
-            return [self.cast(arguments[0], result.dtype)]
+            return [(self.cast(slots[0], result.dtype), self.axes[slots[0].number])]
         if name in REARRANGERS:
-            return rearrange(name, arguments, keywords, entry.results, lambda s: self.broadcast(s, s.shape))
-        return [self.method_for(name)(*arguments, **keywords)]
+            return rearrange(name, arguments, keywords, self.batch, self.look_up)
+        made = self.method_for(name)(*arguments, **keywords)
+        return [(made, 0) if isinstance(made, Node) else made]
+
+    def look_up(self, slot: Slot) -> Placed:
+        axis = self.axes[slot.number]
+        if slot.shape[axis : axis + 1] != (self.batch,):
+            raise Unfusable("joins a tensor whose first axis is not the batch")
+        return self.broadcast(slot, slot.shape, axis), axis
+
+    def axis_in(self, slot: Slot, shape: Sequence[int]) -> int:
+        """Where its batch lands when it is broadcast."""
+        return self.axes[slot.number] + len(shape) - len(slot.shape)
 
     def method_for(self, name: str) -> Any:
         return getattr(self, f"call_{name.removeprefix('linalg_')}", None)
@@ -130,25 +156,28 @@ class _Translator:
             (slot.number, shape, is_matrix), self.first_constant + len(self.constants)
         )
 
-    def broadcast(self, slot: Slot, shape: Sequence[int]) -> Node:
+    def broadcast(self, slot: Slot, shape: Sequence[int], axis: int = 0) -> Node:
         own = (1,) * (len(shape) - len(slot.shape)) + tuple(slot.shape)
-        if slot.varies and len(slot.shape) != len(shape):
-            raise Unfusable("mixes the rows of the batch, by broadcasting")
-        if own[0] not in (1, self.batch):
-            raise Unfusable("joins a tensor whose first axis is not the batch")
-        width = _width(own)
+        if slot.varies:
+            is_aligned = self.axis_in(slot, shape) == axis or own[axis] == self.batch == 1
+        else:
+            is_aligned = own[axis] == 1 or (own[axis] == self.batch and math.prod(own[:axis]) == 1)
+        if not is_aligned:
+            raise Unfusable("mixes the rows of the batch, by broadcasting or by returning them transposed")
+        row, whole_row = without(own, axis), without(shape, axis)
+        width = math.prod(row)
         if slot.varies:
             node = self.nodes[slot.number]
         else:
-            rows_and_columns = (width,) if len(slot.shape) < len(shape) else (own[0], width)
-            node = self.guard(graph.given(self.operand(slot, rows_and_columns), width, False))
-        if width in (1, _width(shape)):
-            return graph.spread(node, _width(shape))
-        return gather(node, torch.arange(width, device="cpu").view(own[1:]).expand(*shape[1:]))
+            size = (width,) if len(slot.shape) < len(shape) and own[axis] == 1 else (own[axis], width)
+            node = self.guard(graph.given(self.operand(slot, size), width, False))
+        if width in (1, math.prod(whole_row)):
+            return graph.spread(node, math.prod(whole_row))
+        return gather(node, numbering(row).expand(whole_row))
 
     def varying(self, slot: Slot) -> Node:
-        if not slot.varies:
-            raise Unfusable("multiplies by a matrix that changes from step to step, or from the left")
+        if not slot.varies or self.axes[slot.number]:
+            raise Unfusable("normalises or reduces a tensor whose first axis is not the batch")
         return self.nodes[slot.number]
 
     def cast(self, slot: Slot, dtype: torch.dtype) -> Node:
@@ -169,30 +198,32 @@ class _Translator:
             window = window._replace(**{along: getattr(window, along) + part.width})
         return reduce(add, terms)
 
-    def affine(self, input: Slot, matrix: Slot, transposed: bool, bias: Slot | None = None) -> Node:
-        node = self.varying(input)
-        if matrix.varies or len(matrix.shape) != 2 or len(input.shape) < 2:
+    def contract(self, equation: str, operands: Sequence[Slot], bias: Slot | None = None) -> Placed:
+        """`bias` is one row of each block's result."""
+        *terms, result = products.spelled_out(equation, [slot.shape for slot in operands])
+        (input, left), (weight, right) = sorted(zip(operands, terms, strict=True), key=lambda p: not p[0].varies)
+        if weight.varies or not input.varies:
             raise Unfusable("multiplies by something other than a fixed matrix")
-        window = Window(self.operand(matrix, tuple(matrix.shape), True), (matrix.shape[0], matrix.shape[1]))
-        width = matrix.shape[0 if transposed else 1]
-        is_row = bias is not None and not bias.varies and bias.shape == (width,)
-        row = graph.given(self.operand(bias, (width,)), width, False) if bias and is_row else None
-        each = partial(self.multiply, window=window, transposed=transposed, width=width, bias=row)
-        node = rows.for_each_run(node, input.shape[-1], each)
-        return node if bias is None or is_row else node + self.broadcast(bias, (*input.shape[:-1], width))
+        given, fixed = dict(zip(left, input.shape, strict=True)), dict(zip(right, weight.shape, strict=True))
+        batch = left[self.axes[input.number]]
+        if len(given) + len(fixed) < len(left + right) or batch not in result or fixed.pop(batch, 1) != 1:
+            raise Unfusable("mixes the rows of the batch in a product, or has a matrix for each")
+        del given[batch]
 
-    def blocks(self, input: Slot, weight: Slot, transposed: bool) -> Node:
-        """`weight` is (heads, out, in) if transposed, else (heads, in, out)."""
-        node, (heads, height, breadth) = self.varying(input), weight.shape
-        depth, width = (breadth, height) if transposed else (height, breadth)
-        if weight.varies or node.width != heads * depth:
-            raise Unfusable("multiplies by something other than fixed blocks")
-        shape = (heads * height, breadth)
-        windows = [Window(self.operand(weight, shape, True), shape, head * height) for head in range(heads)]
-        parts = [columns(node, head * depth, depth) for head in range(heads)]
-        return join(
-            self.multiply(*pair, transposed, width, None) for pair in zip(parts, windows, strict=True)
-        )
+        def multiply(node: Node, shape: tuple[int, int], row: int, transposed: bool, width: int) -> Node:
+            window = Window(self.operand(weight, shape, True), shape, row)
+            shift = bias and graph.given(self.operand(bias, (width,)), width, False)
+            return self.multiply(node, window, transposed, width, shift)
+
+        node = products.contract(self.nodes[input.number], given, fixed, result.replace(batch, ""), multiply)
+        return node, result.index(batch)
+
+    def affine(self, equation: str, input: Slot, matrix: Slot, bias: Slot | None, shape: Any) -> Placed:
+        """`shape` is the result's."""
+        is_row = bias and not bias.varies and len(matrix.shape) == 2 and bias.shape == (shape[-1],)
+        is_row = is_row and input.varies and self.axes[input.number] < len(shape) - 1
+        node, axis = self.contract(equation, (input, matrix), bias if is_row else None)
+        return node if bias is None or is_row else node + self.broadcast(bias, shape, axis), axis
 
     def along(self, input: Slot, dim: Any, function: Callable[[Node], Node]) -> Node:
         """Applies `function` to each run that the axes `dim` span."""
@@ -208,36 +239,26 @@ class _Translator:
 
     # Each of these stands for the torch function of its name.
 
-    def call_linear(self, input: Slot, weight: Slot, bias: Slot | None = None) -> Node:
-        return self.affine(input, weight, True, bias)
+    def call_linear(self, input: Slot, weight: Slot, bias: Slot | None = None) -> Placed:
+        return self.affine("...s,ns->...n", input, weight, bias, (*input.shape[:-1], weight.shape[0]))
 
-    def call_matmul(self, input: Slot, other: Slot) -> Node:
-        return self.affine(input, other, False)
+    def call_matmul(self, input: Slot, other: Slot) -> Placed:
+        return self.contract(products.matmul_equation(len(input.shape), len(other.shape)), (input, other))
 
-    call_mm = call_matmul
+    call_mm = call_bmm = call_mv = call_matmul
 
-    def call_addmm(self, input: Slot, mat1: Slot, mat2: Slot) -> Node:
-        return self.affine(mat1, mat2, False, input)
+    def call_addmm(self, input: Slot, mat1: Slot, mat2: Slot) -> Placed:
+        return self.affine("...ms,...sn->...mn", mat1, mat2, input, (*mat1.shape[:-1], mat2.shape[-1]))
 
-    def call_block_linear(self, input: Slot, weight: Slot) -> Node:
-        return self.blocks(input, weight, True)
+    call_baddbmm = call_addmm
 
-    def call_einsum(self, equation: str, *operands: Any) -> Node:
-        input, weight = operands[0] if len(operands) == 1 else operands
-        left, right, result = equation.replace(" ", "").replace("->", ",").split(",")
-        kept, summed, made = left[:-1], left[-1], result[-1]
-        forms = {kept[1:] + made + summed: True, kept[1:] + summed + made: False}
-        is_product = result == kept + made and len(set(left + made)) == len(left) + 1 and right in forms
-        if (
-            not is_product
-            or len(left) not in (2, 3)
-            or (len(left) == 3 and input.shape[1] != weight.shape[0])
-        ):
-            raise Unfusable(f"calls einsum with {equation!r}")
-        if input.shape[-1] != weight.shape[right.index(summed)]:
-            raise Unfusable("calls einsum with broadcasting")
-        multiply: Any = self.affine if len(left) == 2 else self.blocks
-        return multiply(input, weight, forms[right])
+    def call_block_linear(self, input: Slot, weight: Slot) -> Placed:
+        self.varying(input)
+        by_heads = input._replace(shape=torch.Size([self.batch, *weight.shape[::2]]))
+        return self.contract("bhi,hoi->bho", (by_heads, weight))
+
+    def call_einsum(self, equation: str, *operands: Any) -> Placed:
+        return self.contract(equation, operands[0] if isinstance(operands[0][0], Slot) else operands)
 
     def call_sum(self, input: Slot, dim: Any = None, keepdim: bool = False) -> Node:
         return self.along(input, dim, graph.total)
@@ -277,6 +298,17 @@ class _Translator:
 
     def call_softmax(self, input: Slot, dim: Any = None, _stacklevel: int = 3, dtype: None = None) -> Node:
         return self.along(input, dim, rows.softmax)
+
+    def call_log_softmax(self, input: Slot, dim: Any = None, _stacklevel: int = 3, dtype: None = None) -> Node:
+        return self.along(input, dim, rows.log_softmax)
+
+    def call_batch_norm(
+        self, input: Slot, mean: Slot, variance: Slot, *, weight: Any, bias: Any, eps: float, **unused: Any
+    ) -> Node:
+        """With fixed statistics. The tape refuses any other."""
+        node, (_, _) = self.varying(input), input.shape
+        scale = ARITHMETIC["rsqrt"](self.broadcast(variance, input.shape) + eps)
+        return self.gain_and_shift((node - self.broadcast(mean, input.shape)) * scale, input, weight, bias)
 
     def call_layer_norm(
         self, input: Slot, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5

@@ -38,6 +38,8 @@ class Quirky(nn.Module):
         self.spectral = parametrizations.spectral_norm(nn.Linear(4, 4))
         self.register_buffer("total", torch.zeros(()))
         self.count, self.log, self.counter, self.array = 0, [], itertools.count(), np.zeros(1)
+        self.long, self.tally, self.cycle = [0] * 2000, Tally(), itertools.cycle([1, 1, 2])
+        self.total += 9
         self.generator, self.numpy = torch.Generator().manual_seed(0), np.random.default_rng(0)
 
     def forward(self, x, h):
@@ -78,6 +80,48 @@ def assigns(self, h):
     return h
 
 
+def counts_in_a_long_list(self, h):
+    self.long[0] += 1
+    return h / self.long[0]
+
+
+def counts_through_numpy(self, h):
+    self.total.numpy()[...] += 1
+    return h + self.total
+
+
+def halves(self, h):
+    self.total.__ifloordiv__(-2)
+    return h + self.total
+
+
+def counts_in_a_view(self, h):
+    total = torch.zeros(4, 4)
+    view = total[:]
+    total += h
+    return view
+
+
+def counts_by_reflection(self, h):
+    log = getattr(self, "LOG".lower())
+    return log.append(1) or h / len(log)
+
+
+class Tally:
+    def __init__(self):
+        self.seen = []
+
+    def __rmul__(self, h):
+        self.seen.append(1)
+        return h / len(self.seen)
+
+
+@torch.library.custom_op("scan_tests::relu", mutates_args=())
+def not_relu(x: torch.Tensor) -> torch.Tensor:
+    return x.sin()
+
+
+is_positive = torch.jit.CompilationUnit("def f(x):\n  return bool(x.sum() > 0)\n").f
 scripted = torch.jit.CompilationUnit("def wave(x):\n  return x.sin()\n").wave
 # Each with the words that its warning must have. The batch is as large as the state, to hide mixed rows.
 QUIRKS = [
@@ -87,11 +131,11 @@ QUIRKS = [
     (lambda _, h: h - h.mean(1), "mixes the rows"),
     (lambda _, h: h.softmax(0), "mixes the rows"),
     (lambda _, h: h.roll(1, 0), "mixes the rows"),
-    (lambda _, h: h.t(), "calls t,"),
+    (lambda _, h: h.t(), "transposed"),
     (lambda _, h: h.transpose(0, 1), "mixes the rows"),
     (lambda _, h: h[[1, 0, 2, 3]], "mixes the rows"),
     (lambda _, h: h @ h, "fixed matrix"),
-    (lambda self, h: self.linear.weight @ h, "from the left"),
+    (lambda self, h: self.linear.weight @ h, "mixes the rows"),
     (lambda _, h: h[:, torch.tensor([1, 0, 3, 2])], "indexes by a tensor"),
     (lambda self, h: self.norm(h), "in place"),
     (lambda self, h: F.batch_norm(h, None, None, training=True), "batch_norm"),
@@ -121,6 +165,21 @@ QUIRKS = [
     (without_grad, "grad mode"),
     (edits_a_view, "mul_"),
     (assigns, "setitem"),
+    (counts_in_a_long_list, "side effect"),
+    (counts_through_numpy, "numpy"),
+    (halves, "in place"),
+    (counts_in_a_view, "add_"),
+    (counts_by_reflection, "side effect"),
+    (lambda self, h: h * self.tally, "side effect"),
+    (lambda self, h: h * next(self.cycle), "cycle"),
+    (lambda _, h: h * np.random.rand(312)[0], "side effect"),  # the generator's position comes round again
+    (lambda _, h: h if is_positive(h) else -h, "TorchScript"),
+    (lambda _, h: h + torch.ops.scan_tests.relu(h.detach()), "scan_tests.relu"),
+    (lambda _, h: h * h.max(1, keepdim=True)[0], "max"),
+    (lambda _, h: h + h.T, "mixes the rows"),
+    (lambda _, h: h.T.softmax(1).T, "first axis"),
+    (lambda self, h: torch.einsum("bi,bo->io", h, self.linear.weight), "mixes the rows"),
+    (lambda self, h: torch.einsum("bi,bio->bo", h, self.linear.weight.expand(4, 4, 4)), "matrix for each"),
 ]
 
 
@@ -149,6 +208,47 @@ def test_a_hook_that_records_sees_every_step():
     with pytest.warns(UserWarning, match="side effect"):
         scan(cell, input, state)
     assert len(seen) == len(input)
+
+
+def test_a_global_hook_sees_every_step():
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda *given: seen.append(1)):
+        with pytest.warns(UserWarning, match="side effect"):
+            scan(nn.RNNCell(2, 2), torch.randn(5, 1, 2), torch.zeros(1, 2))
+    assert len(seen) == 5
+
+
+def test_a_method_of_a_large_model():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.ModuleList(nn.Identity() for _ in range(900))
+            self.head = nn.ModuleList([nn.Sequential(nn.Sequential(nn.BatchNorm1d(4).eval(), nn.Tanh()))])
+            self.scales = [torch.rand(4) for _ in range(1500)]
+
+        def step(self, x, h):
+            return self.head[0](x + h * self.scales[-1])
+
+    model, given = Model(), (torch.randn(5, 3, 4, requires_grad=True), torch.randn(3, 4))
+    assert_scans_as_the_loop(model.step, *given, list(model.parameters()))
+    model.head[0][0][1].register_forward_hook(lambda module, *_: setattr(module, "last", object()))
+    assert "side effect" in explain(model.step, *given)
+
+
+def test_a_list_stays_a_list():
+    input, state = torch.randn(5, 3, 4, requires_grad=True), [torch.randn(3, 4), torch.randn(3, 4)]
+    assert_scans_as_the_loop(lambda x, s: [x * s[1]] + s[:1], input, state)  # noqa: RUF005
+
+
+def test_dtypes_that_change_from_step_to_step():
+    given = (lambda x, s: (s[1] * 2, s[0] + x)), torch.randn(3, 2, 4).double(), (torch.ones(2, 4),) * 2
+    with pytest.warns(UserWarning, match="dtypes"):
+        torch.testing.assert_close(scan(*given), loop(*given))
+
+
+def test_a_full_graph_holds_the_loop():
+    compiled = torch.compile(lambda *given: scan(*given), backend="aot_eager", fullgraph=True)
+    assert_scans_as_the_loop(*problem("LSTM", 3), run=compiled)
 
 
 def test_never_stale():
