@@ -22,7 +22,8 @@ from .loop import Loop, Tensors, run_in_python, run_loop
 
 
 def run_with_activations(functions: dict[str, Any], call: Call) -> Sequence[Tensor]:
-    """The engine of a module that has its own."""
+    """The engine of a module that has its own. They get copies, since they may work in place."""
+    functions = {name: lambda x, f=f: f(x.clone()) for name, f in functions.items()}
     if is_onnx_export() and not call.flags & SINGLE_STEP:
         raise ValueError("a layer with its own activation or gate_activation cannot be exported to ONNX")
     call = under_autocast(reconcile_state(call._replace(weights=list(map(as_tensor, call.weights)))))

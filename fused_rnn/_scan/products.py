@@ -8,7 +8,7 @@ from string import digits
 from .graph import Node, Unfusable, join
 from .rearrange import gather, numbering
 
-# Takes the node, the weight's shape as one tall matrix, the block's first row, its transposition and its width.
+# Takes a node, the weight's shape as one tall matrix, and a block's first row, transposition and width.
 Multiply = Callable[[Node, tuple[int, int], int, bool, int], Node]
 
 
@@ -55,4 +55,6 @@ def contract(
         row = height * int(blocks[tuple(at[axis] % weight[axis] for axis in stacked)])
         parts.append(multiply(gather(node, part), (height * blocks.numel(), breadth), row, not after, width))
     order = [*looped, *made]
-    return gather(join(parts), numbering([sizes[axis] for axis in order]).permute([*map(order.index, result)]))
+    return gather(
+        join(parts), numbering([sizes[axis] for axis in order]).permute([*map(order.index, result)])
+    )

@@ -20,7 +20,8 @@ from .._native import _C
 
 # The nearest objects are looked at first. The items of a longer container are compared, but not looked into.
 _MOST_OBJECTS, _LONGEST, _MOST_COMPARED = 4000, 1000, 100_000
-_LIBRARIES = ("torch", "fused_rnn", "numpy", "builtins", "collections", "functools", "math", "logging")
+_LIBRARIES = {"torch", "fused_rnn", "numpy", "einops"}
+_LIBRARIES |= {"builtins", "collections", "functools", "math", "logging", "typing"}
 _INERT = (type(None), bool, int, float, complex, str, bytes, CodeType, FrameType, torch.dtype, torch.device)
 # Code that has one of these may reach an attribute without naming it.
 _REFLECTION = {"getattr", "attrgetter", "vars", "__dict__", "__getattribute__", "get_submodule", "apply"}
@@ -28,12 +29,12 @@ _REFLECTION |= {prefix + name for prefix in ("", "_", "named_") for name in ("ch
 _UNNAMED_METHODS = {name for name in (*dir(int), *dir(list)) if name.startswith("__")} - {*dir(object)}
 _UNNAMED_METHODS |= {f"__{name}__" for name in ("call", "getattr", "setattr", "get", "next", "enter", "exit")}
 _UNNAMED_METHODS |= {"__matmul__", "__rmatmul__"}
-_OWN_TO_MODULES = frozenset(vars(nn.Module()))
+_STORES = [name for name in vars(nn.Module()) if name.endswith(("hooks", "parameters", "buffers"))]
 _BUILT_IN = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
 def _is_a_library_s(module_name: Any) -> bool:
-    return str(module_name).split(".")[0] in _LIBRARIES
+    return str(module_name).partition(".")[0] in _LIBRARIES
 
 
 @lru_cache(maxsize=1024)
@@ -53,6 +54,7 @@ _ROLES: list[tuple[Any, Any]] = [
     (dict | list | tuple | set | deque, "container"),
     (FunctionType, "function"),
     (type | ModuleType, "namespace"),
+    (type(_names_in), "cache"),  # a hit reorders it
     # These keep their state where the garbage collector does not see it.
     (np.ndarray, lambda array: array.tobytes() if array.size <= _MOST_COMPARED else None),
     (np.random.Generator | np.random.RandomState, _numpy_state),
@@ -121,6 +123,8 @@ class Surroundings:
                     following += self._enter_namespace(item)
                 elif role == "instance":
                     following += self._enter_instance(item)
+                elif role == "cache":
+                    following += gc.get_referents(item)
                 elif role == "container":
                     self._enter_long_container(item)
                 elif role == "opaque":
@@ -140,13 +144,12 @@ class Surroundings:
         return named
 
     def _enter_instance(self, instance: Any) -> list[Any]:
-        """Its attributes are used by code that names them, but for the hooks and weights of a module."""
+        """Its attributes are used by code that names them, but for a module's hooks and weights."""
         attributes = vars(instance)
         children = _torch.children_by_name(instance) if isinstance(instance, nn.Module) else {}
         self._attributes += [attributes, children]
         self._holders += [attributes, children]
-        stores = [attributes[name] for name in attributes.keys() & _OWN_TO_MODULES]
-        return [type(instance), *(store for store in stores if store is not children)]
+        return [type(instance), *map(attributes.get, _STORES)]
 
     def _enter_long_container(self, container: Any) -> None:
         self._probes.append((len, container))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 
@@ -113,6 +114,9 @@ class Tape(TorchFunctionMode):
         return slot
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            self.objection = "is compiled, in whole or in part"
+            return function(*args, **kwargs or {})
         name, kwargs = name_of(function), kwargs or {}
         if name in _METADATA or self.objection:
             return function(*args, **kwargs)

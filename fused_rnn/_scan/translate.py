@@ -120,7 +120,9 @@ class _Translator:
         if name in _VIEWS or (name in _ITSELF_OR_A_COPY and slots[0].number in self.shared):
             self.shared |= {slot.number for slot in (slots[0], *entry.results)}
 
-    def apply(self, name: str, result: Slot, slots: list[Slot], arguments: Any, keywords: Any) -> list[Placed]:
+    def apply(
+        self, name: str, result: Slot, slots: list[Slot], arguments: Any, keywords: Any
+    ) -> list[Placed]:
         if function := ARITHMETIC.get(name) or LOGIC.get(name):
             axis = self.axis_in(next(slot for slot in slots if slot.varies), result.shape)
 
@@ -201,7 +203,9 @@ class _Translator:
     def contract(self, equation: str, operands: Sequence[Slot], bias: Slot | None = None) -> Placed:
         """`bias` is one row of each block's result."""
         *terms, result = products.spelled_out(equation, [slot.shape for slot in operands])
-        (input, left), (weight, right) = sorted(zip(operands, terms, strict=True), key=lambda p: not p[0].varies)
+        (input, left), (weight, right) = sorted(
+            zip(operands, terms, strict=True), key=lambda p: not p[0].varies
+        )
         if weight.varies or not input.varies:
             raise Unfusable("multiplies by something other than a fixed matrix")
         given, fixed = dict(zip(left, input.shape, strict=True)), dict(zip(right, weight.shape, strict=True))
@@ -299,7 +303,9 @@ class _Translator:
     def call_softmax(self, input: Slot, dim: Any = None, _stacklevel: int = 3, dtype: None = None) -> Node:
         return self.along(input, dim, rows.softmax)
 
-    def call_log_softmax(self, input: Slot, dim: Any = None, _stacklevel: int = 3, dtype: None = None) -> Node:
+    def call_log_softmax(
+        self, input: Slot, dim: Any = None, _stacklevel: int = 3, dtype: None = None
+    ) -> Node:
         return self.along(input, dim, rows.log_softmax)
 
     def call_batch_norm(

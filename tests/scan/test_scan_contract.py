@@ -1,5 +1,6 @@
 """Whatever a cell does, scan gives the loop's result: never stale, and with one warning if it cannot fuse."""
 
+import functools
 import itertools
 import random
 from collections import namedtuple
@@ -14,7 +15,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
-from fused_rnn import explain, scan
+from fused_rnn import LSTM, explain, scan
 
 calls = 0
 
@@ -212,9 +213,9 @@ def test_a_hook_that_records_sees_every_step():
 
 def test_a_global_hook_sees_every_step():
     seen = []
-    with nn.modules.module.register_module_forward_hook(lambda *given: seen.append(1)):
-        with pytest.warns(UserWarning, match="side effect"):
-            scan(nn.RNNCell(2, 2), torch.randn(5, 1, 2), torch.zeros(1, 2))
+    hook = nn.modules.module.register_module_forward_hook(lambda *given: seen.append(1))
+    with hook, pytest.warns(UserWarning, match="side effect"):
+        scan(nn.RNNCell(2, 2), torch.randn(5, 1, 2), torch.zeros(1, 2))
     assert len(seen) == 5
 
 
@@ -233,6 +234,30 @@ def test_a_method_of_a_large_model():
     assert_scans_as_the_loop(model.step, *given, list(model.parameters()))
     model.head[0][0][1].register_forward_hook(lambda module, *_: setattr(module, "last", object()))
     assert "side effect" in explain(model.step, *given)
+
+
+def test_a_compiled_cell():
+    cell, input, state = problem("GRU", 2)
+    with pytest.warns(UserWarning, match="is compiled"):
+        actual = scan(torch.compile(cell, backend="eager", fullgraph=True), input, state)
+    torch.testing.assert_close(actual, loop(cell, input, state))
+
+
+def test_a_hit_in_a_cache_is_no_side_effect():
+    scale = functools.lru_cache(lambda size: torch.rand(size))
+    scale(4), scale(1)
+    assert "Fused" in explain(lambda x, h: x + h * scale(4), torch.randn(5, 3, 4), torch.randn(3, 4))
+
+
+@pytest.mark.parametrize("option", ["activation", "gate_activation"])
+@pytest.mark.filterwarnings("error:fused_rnn runs this cell")
+def test_a_layer_s_activation_may_work_in_place(option):
+    def run(inplace):
+        torch.manual_seed(0)
+        layer, input = LSTM(3, 4, **{option: nn.ELU(inplace=inplace)}), torch.randn(5, 2, 3)
+        return with_gradients(lambda layer, x, _: layer(x), layer, input, ())
+
+    torch.testing.assert_close(run(True), run(False))
 
 
 def test_a_list_stays_a_list():

@@ -1,9 +1,14 @@
 """The many ways to write one thing are all fused, also where sizes are 1 or happen to be equal."""
 
+import contextlib
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from own_cells import assert_scans_as_the_loop
+
+from fused_rnn import explain, scan
 
 # h is (B, H) and v is (B, N, D), with H = N * D. w is (H, H), r is (N, D, D), and g is (2, N, D, D).
 SPELLINGS = """
@@ -43,3 +48,55 @@ def test_spelling(spelling):
 
         mask = torch.rand(3, batch) < 0.7 if batch == 2 else None
         assert_scans_as_the_loop(cell, input, state, w, g, mask=mask)
+
+
+def random_move(rng, value):
+    """A function of tensors shaped like `value`, which pays no heed to where the batch is."""
+    rank, size = value.dim(), value.shape[-1]
+    a, b, letters = rng.randrange(rank), rng.randrange(rank), "abcdefgh"[:rank]
+    shared = rng.sample(letters, rng.randint(1, min(2, rank)))
+    right = "".join(rng.sample([*shared, "z"], len(shared) + 1))
+    result = "".join(rng.sample([axis for axis in letters + "z" if axis != shared[0]], rank))
+    weight = torch.randn([2 if axis == "z" else value.shape[letters.index(axis)] for axis in right]).double()
+    other = torch.randn([rng.choice([1, n]) for n in value.shape[a:]], dtype=torch.float64)
+    matrix = torch.randn(*value.shape[a:-2], size, size, dtype=torch.float64)
+    moves = [
+        lambda x: x.transpose(a, b),
+        lambda x: x.unsqueeze(a).squeeze(b),
+        lambda x: x * other,
+        lambda x: x.unsqueeze(a) * x.unsqueeze(b).sin(),
+        lambda x: torch.stack([x, -x], a).select(b, 0),
+        lambda x: torch.cat([x, x.cos()], a),
+        lambda x: x - x.mean(a, keepdim=True),
+        lambda x: x @ matrix,
+        lambda x: F.linear(x, matrix.flatten(0, -2), matrix.flatten(0, -2)[:, 0]),
+        lambda x: torch.einsum(f"{letters},{right}->{result}", x, weight),
+    ]
+    return rng.choice(moves)
+
+
+@pytest.mark.filterwarnings("ignore:fused_rnn runs this cell")
+def test_rows_are_never_mixed_up(count=300):
+    fused_count = 0
+    for seed in range(count):
+        rng, _ = random.Random(seed), torch.manual_seed(seed)
+        batch = rng.choice([1, 2, 2])
+        input = torch.randn(2, batch, rng.randint(1, 2), 2, dtype=torch.float64, requires_grad=True)
+        value, moves = input[0], []
+        for _ in range(rng.randint(1, 4)):
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):  # the move does not fit
+                value = (move := random_move(rng, value))(value)
+                moves.append(move)
+        if batch not in value.shape:
+            continue
+        axis = rng.choice([axis for axis, size in enumerate(value.shape) if size == batch])
+
+        def cell(x, h, moves=moves, axis=axis):
+            for move in moves:
+                x = move(x)
+            return (x.movedim(axis, 0).reshape(h.shape) + h).tanh()
+
+        state = torch.randn(batch, value.numel() // batch, dtype=torch.float64)
+        assert_scans_as_the_loop(cell, input, state, run=scan)
+        fused_count += "Fused" in explain(cell, input, state)
+    assert fused_count > count / 3
