@@ -52,7 +52,11 @@ def _jacrev(layer: nn.Module, x: Tensor) -> Call:
 
 
 def _stacked(layer: nn.Module, x: Tensor) -> Call:
-    stacked = {name: torch.stack([weight] * FEW) for name, weight in layer.state_dict().items()}
+    """torch.nn fails under vmap, so it gets a loop."""
+    weights = layer.state_dict()
+    if type(layer).__module__ != "fused_rnn":
+        return lambda: torch.stack([_loss(layer)(weights, x) for _ in range(FEW)])
+    stacked = {name: torch.stack([weight] * FEW) for name, weight in weights.items()}
     return lambda: func.vmap(_loss(layer), (0, None))(stacked, x)
 
 

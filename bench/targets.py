@@ -100,7 +100,7 @@ def _cpu_targets() -> Iterator[Target]:
     yield Target("integration", "Fused paths: ratio", 1, lambda case: case.variant in FUSED)
     for path, bound in (("grad", 1.5), ("vjp", 1.5), ("per_sample", 3)):
         yield _cost("derivatives", f"{path}: time over a plain training step", bound, _where(variant=path))
-    ratios = {"jvp": 3, "double_backward": 3, "opacus": 10, "jacrev": 1, "hessian": 1}
+    ratios = {"jvp": 3, "double_backward": 3, "opacus": 10, "jacrev": 1, "stacked_weights": 1, "hessian": 1}
     for path, bound in ratios.items():
         yield Target("derivatives", f"{path}: ratio", bound, _where(variant=path))
     yield _cost("enable", "Sequences: time over our modules'", 1.15, lambda case: case.mode != "cell")
