@@ -16,7 +16,7 @@ def rules_apply(tensors: Iterable[Tensor | None]) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or _torch.is_making_graph():
         return False
     kinds = _torch.transforms()
-    # A Function's jvp runs with forward-mode AD off, so a second jvp around it would see zeros.
+    # A Function's jvp runs with forward-mode AD off, so a second jvp around it may miss what it computes.
     if not set(kinds) <= {"duals", "vmap", "grad", "jvp"} or kinds.count("jvp") > 1:
         return False
     inner = [debug_unwrap(tensor) for tensor in tensors if tensor is not None]

@@ -117,8 +117,8 @@ def of(outer, inner):
 def grad_beside_no_grad(f, p):
     def loss(q):
         with torch.no_grad():
-            constant = loss_of(f(q))
-        return constant * loss_of(f(q))
+            constants = f(q)
+        return loss_of(constants) * loss_of(f(q))
 
     return func.grad(loss)(p)
 
@@ -167,6 +167,7 @@ COMPOSED = {
 }
 WITHOUT_RULES = {
     "jvp of jvp": of(jvp, jvp),
+    "jvp of jvp of grad": of(jvp, of(jvp, grad)),
     "jvp of grad of jvp": of(jvp, of(grad, jvp)),
     "functionalize": lambda f, p: func.functionalize(func.grad(scalar(f)))(p),
     "linearize": lambda f, p: func.linearize(f, p)[1](direction(p)),
