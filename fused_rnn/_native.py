@@ -49,6 +49,7 @@ def _apply_overrides() -> None:
         "block_rows",
         "wavefront_threads",
         "narrow",
+        "across_batch",
     )
     available, name = _C.instruction_sets(), active_instruction_set()
     if name not in available:
@@ -70,6 +71,7 @@ def force_plan(
     block_rows: int | None = None,
     wavefront_threads: int | None = None,
     narrow: bool | None = None,
+    across_batch: bool | None = None,
 ) -> Iterator[None]:
     """Overrides fields of csrc/cpu/plan/plan.h's Plan, in every thread. For tests and tuning."""
     given = {name: value for name, value in locals().items() if value is not None}

@@ -106,6 +106,13 @@ struct Array {
     return true;
   }
 
+  // Of a matrix: whether its columns are runs of adjacent elements, and its rows are not.
+  bool transposed() const {
+    return dim() == 2 && strides[0] == 1 && strides[1] != 1 && shape[0] > 1 && shape[1] > 1;
+  }
+  // Whether the CPU's kernels can read it as a weight.
+  bool lies_in_runs() const { return contiguous() || transposed() || (dim() == 2 && strides[1] == 1); }
+
   // The last two axes as rows and units.
   View rows() const {
     if (!present) return {};
@@ -118,6 +125,14 @@ struct Array {
     return view;
   }
 };
+
+// Both directions of a layer share their buffers, so their matrices must lie alike.
+inline bool lie_alike(std::span<const Array> weights) {
+  const auto is_upright = [](const Array& w) {
+    return w.dim() == 2 && w.shape[0] > 1 && w.shape[1] > 1 && !w.transposed();
+  };
+  return std::ranges::none_of(weights, &Array::transposed) || std::ranges::none_of(weights, is_upright);
+}
 
 // `name` is anything printable.
 template <class Name>

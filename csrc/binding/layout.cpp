@@ -66,8 +66,9 @@ Layer Stack::layer(int64_t index, void* saved) const {
   if (index > 0 && saved) layer.input = as_output(static_cast<char*>(saved) + saved_output_offset(index - 1));
   for_weights(index, [&](int direction, int which, int64_t position) {
     const Array& weight = given.weights[position];
-    layer.directions[direction].weights[which] = {weight.data, weight.dtype(), 0,
-                                                  weight.shape[weight.dim() - 1], 1};
+    View& view = layer.directions[direction].weights[which] = weight.rows();
+    if (!weight.transposed()) view.unit_stride = 1;  // an axis of size 1 may claim any stride
+    if (weight.contiguous()) view.row_stride = weight.shape[weight.dim() - 1];
     if (weight.is_packed)
       layer.directions[direction].packed[which] = static_cast<const cpu::PackedMatrix*>(weight.data);
   });

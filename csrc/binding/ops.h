@@ -19,7 +19,7 @@ class Call {
   Call(Tensor& input, std::vector<Tensor>& weights, int64_t cell, int64_t flags, OptionalTensor& h0,
        OptionalTensor& c0, OptionalTensor& batch_sizes, OptionalTensor& lengths, OptionalTensor& reset,
        OptionalTensor& dropout_mask, OptionalTensor& zoneout_seeds, double zoneout)
-      : weight_arrays_(arrays_of(weights)),
+      : weight_arrays_(arrays_of(weights, flags)),
         arguments{array_of(input),
                   weight_arrays_,
                   cell,
@@ -44,10 +44,15 @@ class Call {
   }
 
  private:
-  static std::vector<Array> arrays_of(std::vector<Tensor>& weights) {
+  static std::vector<Array> arrays_of(std::vector<Tensor>& weights, int64_t flags) {
     std::vector<Array> arrays;
     arrays.reserve(weights.size());
-    for (Tensor& weight : weights) arrays.push_back(contiguous_array_of(weight));
+    for (Tensor& weight : weights) arrays.push_back(array_of(weight));
+    const bool may_lie = !Backend::kIsCuda && std::ranges::all_of(arrays, &Array::lies_in_runs) &&
+                         (!(flags & kBidirectional) || lie_alike(arrays));
+    for (size_t i = 0; !may_lie && i < weights.size(); ++i) {
+      if (!arrays[i].contiguous()) arrays[i] = contiguous_array_of(weights[i]);
+    }
     return arrays;
   }
 

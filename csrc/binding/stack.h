@@ -11,7 +11,8 @@
 
 namespace fused_rnn::binding {
 
-// Weights, batch_sizes, lengths, reset, dropout_mask and zoneout_seeds are contiguous.
+// batch_sizes, lengths, reset, dropout_mask and zoneout_seeds are contiguous. So are the weights, unless on
+// the CPU they lie in runs and, with two directions, alike.
 struct Arguments {
   Array input;
   std::span<const Array> weights;

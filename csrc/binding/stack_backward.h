@@ -11,10 +11,17 @@ inline bool is_aligned(const Array& saved) { return reinterpret_cast<uintptr_t>(
 class StackBackward {
  public:
   // Checks the rest of the op's arguments, and allocates the gradients as Stack::allocate does the results.
+  // With `like_weights` they depart from the op's schema where that spares autograd a copy.
   template <class Allocate>
   StackBackward(const Stack& stack, const Array& saved, Results& given, std::span<const int64_t> needs,
-                Allocate allocate)
-      : stack_(stack), saved_(saved.data), given_(given) {
+                Allocate allocate, bool like_weights = false)
+      : stack_(stack),
+        saved_(saved.data),
+        given_(given),
+        like_weights_(like_weights),
+        // Over one step, casting a matrix's gradient takes longer than computing it.
+        narrow_matrices_(like_weights && stack.sequence_.steps == 1 &&
+                         stack.arguments_.weights[0].element_bytes() == 2) {
     if (stack.arguments_.weights[0].is_packed) fail("packed weights serve only inference");
     for (int result = 0; result < kResultCount; ++result) {
       stack.axes_.to_kernels(given.arrays[result], result == kOutput);
@@ -34,9 +41,13 @@ class StackBackward {
       wanted_[i].data = allocate(stack.axes_.for_caller(wanted_[i], i == kInput), true);
     }
     for (size_t i = 0; i < weights_.size(); ++i) {
-      if (needs[kFirstWeight + i])
-        weights_[i] =
-            allocate(stack.dense(arguments.weights[i].shape, Element(real_of(stack.spec().dtype))), true);
+      if (!needs[kFirstWeight + i]) continue;
+      const Array& weight = arguments.weights[i];
+      const bool is_narrow = narrow_matrices_ && weight.dim() == 2;
+      Array gradient =
+          stack.dense(weight.shape, is_narrow ? weight.element : Element(real_of(stack.spec().dtype)));
+      if (like_weights && weight.transposed()) gradient.strides[0] = 1, gradient.strides[1] = weight.shape[0];
+      weights_[i] = allocate(gradient, true);
     }
 
     const int64_t first_needed = std::ranges::find_if(needs, std::identity()) - needs.begin();
@@ -50,7 +61,7 @@ class StackBackward {
   void run(Run run) const {
     View d_above = given_.arrays[kOutput].over_time();
     for (int64_t index = stack_.layers() - 1; index >= lowest_; --index) {
-      LayerGradients gradients;
+      LayerGradients gradients{.like_weights = like_weights_, .narrow_matrices = narrow_matrices_};
       if (index == 0) gradients.input = wanted_[kInput].over_time();
       if (index > lowest_) gradients.input = stack_.as_output(between_[index % 2]);
       for (int direction = 0; direction < stack_.spec().directions; ++direction) {
@@ -82,6 +93,7 @@ class StackBackward {
   const Stack& stack_;
   void* const saved_;
   const Results& given_;
+  const bool like_weights_, narrow_matrices_;
   Array wanted_[kFirstWeight];
   std::vector<void*> weights_;  // their gradients, where wanted
   int64_t lowest_;              // the layers below this one have no wanted gradient

@@ -98,9 +98,9 @@ class PackedMatrix;
 }
 
 struct Direction {
-  View weights[kWeightCount];             // unit_stride is 1
-  View initial[kMostStates];              // (B, width), any dtype
-  View dropout_mask;                      // (B, P) reals, contiguous, already scaled
+  View weights[kWeightCount];  // unit_stride is 1; on the CPU, a matrix's row_stride may be instead
+  View initial[kMostStates];   // (B, width), any dtype
+  View dropout_mask;           // (B, P) reals, contiguous, already scaled
   const int64_t* zoneout_seed = nullptr;  // on the device; null asks for the expectation
   View output;                            // (T, B, P), zero past a length
   View final[kMostStates];                // (B, width); may be `initial` itself on the CPU
@@ -130,6 +130,9 @@ struct DirectionGradients {
 struct LayerGradients {
   View input;  // result: contiguous, summed over the directions, zero past a length
   DirectionGradients directions[2];
+  // On the CPU only: a transposed matrix gets a transposed gradient, and the matrices' have the layer's
+  // dtype.
+  bool like_weights = false, narrow_matrices = false;
 };
 
 }  // namespace fused_rnn

@@ -80,8 +80,9 @@ struct Product {
   const char* const* a_rows = nullptr;  // the addresses of a's rows, in place of `a`
   bool a_is_distant = false;  // each tile prefetches the next one's rows, so a_rows has kMostTileRows more
   const Lookahead* lookahead = nullptr;
+  int64_t a_offset = 0;  // bytes into each row
 
-  FUSED_INLINE const char* a_row(int64_t row) const { return a_rows ? a_rows[row] : a.at(row); }
+  FUSED_INLINE const char* a_row(int64_t row) const { return (a_rows ? a_rows[row] : a.at(row)) + a_offset; }
 };
 
 struct MatrixKernels {
@@ -125,7 +126,8 @@ struct Rounding {
   // int16 only. The scales are multiplied by `gain`. A spread is the share of a block's values that bear its
   // weight, from 1 / length for a lone outlier up to 1, or 0 if any is not finite. Each gets its lowest.
   float gain = 1;
-  float* spreads = nullptr;  // columns need none
+  float* spreads = nullptr;               // columns need none
+  float largest_norm = __builtin_inff();  // a row's spread is 0 too if a block's norm exceeds this
 
   FUSED_INLINE const char* row(int64_t row) const { return from_rows ? from_rows[row] : from.at(row); }
 };
@@ -192,7 +194,7 @@ struct LaneKernels {
   void (*copy)(const Rows& to, const Rows& from, int64_t rows, int64_t units);
   void (*combine)(const Rows& to, const Rows& from, const Rows& factor, bool add, int64_t rows,
                   int64_t units);
-  // to (rows, units) = the transpose of from (units, rows), which has the same type. Writes whole vectors.
+  // to (rows, units) = the transpose of from (units, rows), which has the same type.
   void (*transpose)(const Block& to, const Block& from, int64_t rows, int64_t units);
   // Moves `sums` into `total`, both reals. What rounding loses stays in `sums`, so it counts next time.
   void (*drain)(const Block& total, const Block& sums, bool total_is_new, int64_t rows, int64_t units);

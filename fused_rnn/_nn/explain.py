@@ -46,12 +46,14 @@ def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
     if batch == 0 or device.type == "meta":
         return f"{lines[0]}\nNo kernel runs: there is nothing to compute."
 
-    packed = getattr(call.weights[1], "packed", None)
+    drops = layer.training and getattr(layer, "recurrent_dropout", 0)
+    is_plain = not (call.zoneout or drops or (training and call.flags & schema.RECOMPUTE))
+    traits = getattr(call.weights[1], "packed", None), is_plain
     for index in range(min(call.layers(), 2)):  # the layers above the first are all alike
         spec = spec_of(call.cell, call.flags, call.input.dtype, *call.layer(index, call.input).sizes())
         if device.type == "cpu" and index == 0:
             threads = torch.get_num_threads()
-            thread_of, window, plans = _C.wavefront(spec, steps, batch, tokens, training, threads, call.layers(), packed)
+            thread_of, window, plans = _C.wavefront(spec, steps, batch, tokens, training, threads, call.layers(), *traits)
             if thread_of:
                 return "\n".join([lines[0], *_wavefront_plan(thread_of, window), *(f"  layer {k}'s {_products(call, plan)}" for k, plan in enumerate(plans[:2]))])
         many = index == 1 and call.layers() > 2
@@ -59,7 +61,7 @@ def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
         if device.type == "cuda":
             plan = _cuda_plan(spec, steps, batch, call.flags, training, device.index)
         else:
-            plan = _cpu_plan(call, (spec, steps, batch, tokens, training), packed)
+            plan = _cpu_plan(call, (spec, steps, batch, tokens, training), traits)
         lines += [f"  {line}" for line in plan]
     return "\n".join(lines)
 
@@ -96,16 +98,16 @@ def _products(call: Call, plan: dict[str, Any]) -> str:
     input, recurrent = plan["round_input"] or full, plan["round_recurrent"] or full
     text = input if input == recurrent else f"{input} for the input, {recurrent} for the state"
     if "int16" in text:
-        text += ", at TF32's accuracy; rows and weights that a few values dominate run in float32"
+        text += ", at TF32's accuracy; float32 for data that they do not suit"
     elif text == "float32" and call.flags & (schema.CPU_TF32 | schema.CPU_BFLOAT16):
         text += ", since narrower ones would be no faster here"
     return f"products: {text}"
 
 
-def _cpu_plan(call: Call, workload: tuple[Any, int, int, int, bool], packed: Any) -> list[str]:
-    """The workload is a Spec, steps, batch, tokens and whether it trains."""
+def _cpu_plan(call: Call, workload: tuple[Any, int, int, int, bool], traits: tuple[Any, bool]) -> list[str]:
+    """The workload is a Spec, steps, batch, tokens and whether it trains. The traits are any packed weights, and whether it has no option that each row heeds."""
     allowed = torch.get_num_threads()
-    plan = _C.plan(*workload, allowed, packed)
+    plan = _C.plan(*workload, allowed, *traits)
     splits = {
         "direction_teams": "by direction, which needs no waiting",
         "row_teams": "by batch row, which needs no waiting",
@@ -113,7 +115,7 @@ def _cpu_plan(call: Call, workload: tuple[Any, int, int, int, bool], packed: Any
     }
     threads = plan["direction_teams"] * plan["row_teams"] * plan["unit_slices"]
     if threads > 1:
-        gain = _C.plan(*workload, 1, packed)["cycles"] / plan["cycles"]
+        gain = _C.plan(*workload, 1, *traits)["cycles"] / plan["cycles"]
         how = "; ".join(f"{plan[key]} {reason}" for key, reason in splits.items() if plan[key] > 1)
         why = f"{how} (an estimated {gain:.1f} times one thread's speed)"
     elif not _C.has_openmp:
@@ -126,10 +128,15 @@ def _cpu_plan(call: Call, workload: tuple[Any, int, int, int, bool], packed: Any
         "packed a panel at a time, since they are used once",
         "packed once, by quantize",
     )
-    return [
+    lines = [
         f"instruction set: {active_instruction_set()}",
         _products(call, plan),
         f"threads: {threads} of {allowed}: {why}",
+    ]
+    if plan["across_batch"]:
+        return [*lines, f"vectors: across {plan['block_rows']} rows at a time, since the units would not fill them"]
+    return [
+        *lines,
         f"input weights: {packing[plan['pack_input']]}",
         f"recurrent weights: {packing[plan['pack_recurrent']]}",
         f"rows at a time: {plan['block_rows']}",

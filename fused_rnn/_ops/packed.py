@@ -85,8 +85,20 @@ def round_to_int8(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     columns[columns < 1e-30] = 0
     balanced = torch.where(columns > 0, weight.double() / columns, 0)
     rows = (balanced.abs().amax(1) / 127).float()
-    values = balanced.div_(_positive(rows)[:, None]).round_().clamp_(-127, 127)
-    return values.to(torch.int8), rows, columns
+    values = _round_keeping_sums(balanced.div_(_positive(rows)[:, None]).float())
+    return values.clamp_(-127, 127).to(torch.int8), rows, columns
+
+
+def _round_keeping_sums(values: Tensor) -> Tensor:
+    """The nearest ties go the other way until a row's errors cancel, so an input's offset meets none."""
+    rounded = values.round()
+    if values.shape[1] < 32:  # too few are near a tie
+        return rounded
+    errors = values - rounded
+    lacking = errors.sum(1, keepdim=True).round_()
+    places = (errors * lacking.sign()).topk(int(lacking.abs().max()), dim=1).indices
+    is_moved = torch.arange(places.shape[1], device="cpu") < lacking.abs()
+    return rounded.scatter_add_(1, places, is_moved * lacking.sign())
 
 
 def _positive(scales: Tensor) -> Tensor:

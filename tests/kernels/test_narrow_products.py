@@ -50,7 +50,7 @@ def assert_within_twice(problem, precision, **plan):
 PROBLEMS = [
     problem
     for problem in each_cell_with(
-        ["no_state strided", "packed bidirectional recompute", ALL_OPTIONS], steps=9, batch=13, inputs=67, hidden=83
+        ["no_state strided", "packed bidirectional recompute transposed", ALL_OPTIONS], steps=9, batch=13, inputs=67, hidden=83
     )
     if problem.cell != "rnn_relu"  # one slope that flips outweighs all rounding: its test has other data
 ]
@@ -182,7 +182,7 @@ def test_the_switch_reaches_compiled_code_and_the_backward_pass_follows_the_forw
     layer, input = fused_rnn.GRU(64, 64), torch.randn(8, 8, 64, requires_grad=True)
     plain = layer(input)[0]
     allow("tf32")
-    with _native.force_plan(narrow=True):
+    with _native.force_plan(narrow=True), torch._dynamo.config.patch(allow_rnn=True):
         eager, compiled = layer(input)[0], torch.compile(layer, backend="aot_eager", fullgraph=True)(input)[0]
         wanted = torch.autograd.grad(compiled.sum(), input)
         allow("ieee")

@@ -41,6 +41,7 @@ FEATURES = [
     "no_state",
     "eval",
     "strided",  # the input, state, weights and incoming gradients have gaps and transposed axes
+    "transposed",  # the weights' columns are contiguous
     "final_loss",  # only the final state reaches the loss
     "frozen",  # only every other leaf needs a gradient
 ]
@@ -152,6 +153,8 @@ class Trial:
                 values["c0"] = torch.randn(stack, batch, problem.hidden)
         if problem.cell == "rnn_relu" and problem.dtype.itemsize == 2:
             values = {name: clear_of_the_kink(name, value) for name, value in values.items()}
+        if "transposed" in problem:
+            values |= {name: values[name].t().contiguous().t() for name in self.weight_names}
         self.leaves = {
             name: self.place(value).requires_grad_("frozen" not in problem or (index + problem.seed) % 2 == 0)
             for index, (name, value) in enumerate(values.items())

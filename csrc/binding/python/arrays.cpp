@@ -124,6 +124,8 @@ py::object new_empty(const Array& like) {
     return torch.new_empty_strided(sample, py::make_tuple(sizes[0], sizes[1], sizes[2]),
                                    py::make_tuple(strides[0], strides[1], strides[2]));
   }
+  if (like.transposed())
+    return torch.new_empty_strided(sample, py::make_tuple(sizes[0], sizes[1]), py::make_tuple(1, strides[1]));
   py::object numbers[kMostAxes];
   PyObject* arguments[1 + kMostAxes] = {sample.ptr()};  // torch parses separate sizes faster than a tuple
   for (int axis = 0; axis < like.dim(); ++axis)
@@ -165,7 +167,7 @@ bool TensorReader::read_weights(py::handle sequence, std::vector<Array>& weights
   for (PyObject* item : items_of(items)) {
     const Array& weight =
         weights.emplace_back(is_plain(item) ? read(item) : read_packed(item, storages_.emplace_back()));
-    if (!weight || !weight.contiguous()) return false;
+    if (!weight || !weight.lies_in_runs()) return false;
   }
   return true;
 }

@@ -28,6 +28,7 @@ class DirectCall {
     if (!(arguments.input = reader.read(call.input)) || arguments.input.empty()) return false;
     if (!reader.read_weights(call.weights, weights_) || (rounds_weights && !leave_rounding_to_kernels()))
       return false;
+    if (arguments.flags & kBidirectional && !lie_alike(weights_)) return false;
     arguments.weights = weights_;
     const auto contiguous = [&](PyObject* given, Array& array) {
       return reader.read_optional(given, array) && array.contiguous();
@@ -105,7 +106,7 @@ py::object backward(Objects given) {
   std::vector<int64_t> needs;
   for (PyObject* need : items_of(given[4])) needs.push_back(need == Py_True);
   const Stack stack(call.arguments);
-  const StackBackward pass(stack, saved, incoming, needs, call.allocator());
+  const StackBackward pass(stack, saved, incoming, needs, call.allocator(), true);
   const int threads = pool_size();
   {
     const ReleaseGilIfLong release(stack.spec(), stack.layers(), stack.tokens());

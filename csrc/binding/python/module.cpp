@@ -13,10 +13,10 @@ namespace {
 
 // `packed` is one of the layer's matrices, if those were packed beforehand.
 cpu::Workload make_workload(Spec spec, int64_t steps, int64_t batch, int64_t tokens, bool training,
-                            const cpu::PackedMatrix* packed) {
+                            const cpu::PackedMatrix* packed, bool plain) {
   if (std::min({steps, batch, spec.input_size, spec.hidden_size}) < 1) fail("nothing to plan");
   if (packed) spec.precision = packed->precision();
-  return {spec, steps, batch, tokens, training, packed};
+  return {spec, steps, batch, tokens, training, packed, plain};
 }
 
 py::dict describe(const cpu::Plan& plan) {
@@ -29,21 +29,22 @@ py::dict describe(const cpu::Plan& plan) {
                   "unit_slices"_a = plan.unit_slices, "block_rows"_a = plan.block_rows,
                   "chunk_steps"_a = plan.chunk_steps, "pack_input"_a = int(plan.input.packing),
                   "pack_recurrent"_a = int(plan.recurrent.packing), "round_input"_a = operands(plan.input),
-                  "round_recurrent"_a = operands(plan.recurrent), "cycles"_a = plan.cycles);
+                  "round_recurrent"_a = operands(plan.recurrent), "across_batch"_a = plan.across_batch,
+                  "cycles"_a = plan.cycles);
 }
 
 py::dict plan(const Spec& spec, int64_t steps, int64_t batch, int64_t tokens, bool training, int threads,
-              const cpu::PackedMatrix* packed) {
-  return describe(
-      cpu::make_plan(make_workload(spec, steps, batch, tokens, training, packed), {std::max(threads, 1)}));
+              const cpu::PackedMatrix* packed, bool plain) {
+  return describe(cpu::make_plan(make_workload(spec, steps, batch, tokens, training, packed, plain),
+                                 {std::max(threads, 1)}));
 }
 
 // Each layer's thread, the steps to a window and each layer's plan, or no threads where the layers run in
 // turn.
 py::tuple wavefront(const Spec& spec, int64_t steps, int64_t batch, int64_t tokens, bool training,
-                    int threads, int64_t layers, const cpu::PackedMatrix* packed) {
-  const cpu::Wavefront wavefront =
-      cpu::plan_wavefront(make_workload(spec, steps, batch, tokens, training, packed), layers, {threads});
+                    int threads, int64_t layers, const cpu::PackedMatrix* packed, bool plain) {
+  const cpu::Wavefront wavefront = cpu::plan_wavefront(
+      make_workload(spec, steps, batch, tokens, training, packed, plain), layers, {threads});
   py::list plans;
   for (const cpu::Plan& plan : wavefront.plans) plans.append(describe(plan));
   return py::make_tuple(wavefront.thread_of, wavefront.window_steps, plans);
@@ -58,7 +59,8 @@ std::vector<std::string> instruction_set_names() {
 void set_overrides(int instruction_set, std::optional<int> direction_teams, std::optional<int> row_teams,
                    std::optional<int> unit_slices, std::optional<bool> packed,
                    std::optional<int64_t> chunk_steps, std::optional<int64_t> block_rows,
-                   std::optional<int> wavefront_threads, std::optional<bool> narrow) {
+                   std::optional<int> wavefront_threads, std::optional<bool> narrow,
+                   std::optional<bool> across_batch) {
   const int64_t steps = chunk_steps.value_or(1);
   if (size_t(instruction_set) >= cpu::instruction_sets().size()) fail("no such instruction set");
   if (std::min<int64_t>({direction_teams.value_or(1), row_teams.value_or(1), unit_slices.value_or(1), steps,
@@ -68,7 +70,7 @@ void set_overrides(int instruction_set, std::optional<int> direction_teams, std:
   if (steps % kCheckpointSteps && kCheckpointSteps % steps)
     fail("chunk_steps must divide 8 or be a multiple of it");
   cpu::overrides() = {instruction_set, direction_teams, row_teams,         unit_slices, packed,
-                      chunk_steps,     block_rows,      wavefront_threads, narrow};
+                      chunk_steps,     block_rows,      wavefront_threads, narrow,      across_batch};
 }
 
 }  // namespace
@@ -81,9 +83,10 @@ PYBIND11_MODULE(_C, module) {
   add_packed_matrix(module);
   add_stream(module);
   add_attribute_reading(module);
-  const py::arg each, packed("packed");
-  module.def("plan", plan, each, each, each, each, each, each, packed = nullptr);
-  module.def("wavefront", wavefront, each, each, each, each, each, each, each, packed = nullptr);
+  const py::arg each, packed("packed"), plain("plain");
+  module.def("plan", plan, each, each, each, each, each, each, packed = nullptr, plain = true);
+  module.def("wavefront", wavefront, each, each, each, each, each, each, each, packed = nullptr,
+             plain = true);
   module.def("instruction_sets", instruction_set_names);
   module.def("set_overrides", set_overrides);
   module.def("peak_flops", cpu::peak_flops);

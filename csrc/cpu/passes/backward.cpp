@@ -9,16 +9,17 @@ BackwardWorker::BackwardWorker(const Job& job, Arena& arena, int thread, const B
       team_targets_(targets + seat_.row_team * spec_.directions),
       replay_steps_(std::max(job.plan.chunk_steps, kCheckpointSteps)) {
   const int64_t hidden = spec_.hidden_size, units = units_.size, outputs = outputs_.size;
-  const auto weights = [&](int64_t depth, int64_t columns) {
-    return weight_matrix(arena, Matrix::Layout::across_depth, {depth, columns, 1, job.plan.block_rows},
-                         job.plan.recurrent, job.plan.block_rows);
+  const auto weights = [&](Weight which, int64_t depth, int64_t columns) {
+    return weight_matrix(arena, which, Pass::backward, {depth, columns, 1, job.plan.block_rows},
+                         job.plan.block_rows);
   };
+  // With a row to spare, since a transposed gradient reads them in whole vectors.
   const auto shared_chunk = [&](Block BackwardWorker::* buffer, int64_t gates, int64_t width) {
     this->*buffer =
-        leader ? leader->*buffer : arena.rows(capacity(job.plan.chunk_steps), gates, width, operand_);
+        leader ? leader->*buffer : arena.rows(capacity(job.plan.chunk_steps) + 1, gates, width, operand_);
   };
 
-  recurrent_weights_ = weights(traits_.first_gates * hidden, outputs);
+  recurrent_weights_ = weights(kWeightHh, traits_.first_gates * hidden, outputs);
   for_states([&](int s, Range own) {
     d_states_[s] = real_rows(arena, 1, own.size);
     if (layer_.zoneout > 0) d_zoned_[s] = real_rows(arena, 1, own.size);
@@ -31,9 +32,9 @@ BackwardWorker::BackwardWorker(const Job& job, Arena& arena, int thread, const B
     own_d_e_ = real_rows(arena, traits_.gates, units);
   }
   if (traits_.link != Link::none) d_link_ = real_rows(arena, 1, units);
-  if (traits_.link == Link::product) link_weights_ = weights(hidden, units);
+  if (traits_.link == Link::product) link_weights_ = weights(kWeightHh, hidden, units);
   if (spec_.projection) {
-    projection_weights_ = weights(spec_.output_size, units);
+    projection_weights_ = weights(kWeightHr, spec_.output_size, units);
     d_unprojected_ = real_rows(arena, 1, units);
     shared_chunk(&BackwardWorker::d_projected_, 1, spec_.output_size);
   }
@@ -63,11 +64,11 @@ void BackwardWorker::bind(int direction) {
   first_chunk_ = true;
   clear_sums();
   stage_.peephole = vectors_[kPeephole];
-  const Block recurrent = weight(kWeightHh).from_unit(outputs_.begin);
-  recurrent_weights_.bind(recurrent);
-  input_weights_.bind(weight(kWeightIh).from_unit(inputs_.begin));
-  if (traits_.link == Link::product) link_weights_.bind(recurrent.from_gate(traits_.first_gates));
-  if (spec_.projection) projection_weights_.bind(weight(kWeightHr).from_unit(units_.begin));
+  recurrent_weights_.bind(weight_from(kWeightHh, 0, outputs_.begin));
+  input_weights_.bind(weight_from(kWeightIh, 0, inputs_.begin));
+  if (traits_.link == Link::product)
+    link_weights_.bind(weight_from(kWeightHh, traits_.first_gates * spec_.hidden_size, outputs_.begin));
+  if (spec_.projection) projection_weights_.bind(weight_from(kWeightHr, 0, units_.begin));
 }
 
 void BackwardWorker::run() {

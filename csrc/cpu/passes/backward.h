@@ -13,6 +13,7 @@ class BackwardWorker : private Worker {
     View input;
     bool adds_to_input;
     void* weights[kWeightCount];
+    bool narrow_matrices;  // in the layer's dtype, which takes a pass with a single chunk
   };
 
   // `targets` is indexed by row team, then direction.
@@ -71,7 +72,7 @@ class BackwardWorker : private Worker {
 
   Range inputs_;  // this slice of I
   Matrix input_weights_, operand_matrix_;
-  Block d_x_, operand_rows_;
+  Block d_x_, operand_rows_, gradient_strip_;
   int64_t operand_tokens_ = 0, operand_width_ = 0;
   char* adjoint_panel_ = nullptr;
   const Int16Gradient* int16_gradient_ = nullptr;

@@ -2,16 +2,25 @@
 #include "cpu/passes/backward.h"
 
 namespace fused_rnn::cpu {
+namespace {
+
+// Rows of a gradient that are summed in the cache, and then narrowed.
+constexpr int64_t kStripRows = 24;
+
+}  // namespace
 
 void BackwardWorker::allocate_chunk_buffers(Arena& arena) {
   const int64_t tokens = capacity(job_.plan.chunk_steps), hidden = spec_.hidden_size;
   inputs_ = split(gradients_.input ? spec_.input_size : 0, slices_, seat_.slice, kSliceUnits);
-  input_weights_ = weight_matrix(arena, Matrix::Layout::across_depth, {traits_.gates * hidden, inputs_.size},
-                                 job_.plan.input, tokens);
+  input_weights_ =
+      weight_matrix(arena, kWeightIh, Pass::backward, {traits_.gates * hidden, inputs_.size}, tokens);
   d_x_ = arena.rows(tokens, 1, inputs_.size, real_);
 
-  const int64_t widest = std::max(spec_.input_size, hidden);
+  int64_t widest = std::max(spec_.input_size, hidden);
   operand_rows_ = arena.rows(tokens, 1, widest, operand_);
+  if (gradients_.like_weights && (is_transposed(kWeightIh) || is_transposed(kWeightHh)))
+    widest = std::max(widest, traits_.gates * hidden);
+  if (team_targets_->narrow_matrices) gradient_strip_ = arena.rows(kStripRows, 1, widest, real_);
   operand_matrix_ = Matrix(arena, products_, Matrix::Layout::cached_across_depth, {tokens, widest}, operand_,
                            Packing::none);
   if (products_.per_word > 1) {
@@ -79,7 +88,7 @@ void BackwardWorker::write_input_gradient(const Chunk& chunk) {
   }
 }
 
-// Makes what a weight multiplied, from `first_step` on, the right operand. source(t, record number) gives it.
+// Makes what a weight multiplied, from `first_step` on, an operand. source(t, record number) gives it.
 template <class Source>
 void BackwardWorker::gather_operand(const Chunk& chunk, int64_t first_step, int64_t width, const Rows& mask,
                                     Source source) {
@@ -91,39 +100,43 @@ void BackwardWorker::gather_operand(const Chunk& chunk, int64_t first_step, int6
                 rows, width);
     operand_tokens_ += rows;
   }
-  operand_matrix_.bind(operand_rows_, {operand_tokens_, width});
 }
 
-// This slice's part of `rows` rows of the gradient: their adjoints, transposed, times the operand.
+// This slice's part of `rows` rows of the gradient: their adjoints, transposed, times the operand. For a
+// transposed gradient the two change places.
 void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_t rows,
                                          const Block& adjoints) {
   const Range own = split(rows, slices_, seat_.slice, kSliceUnits);
-  const Block gradient{static_cast<char*>(targets_->weights[which]), operand_width_ * size_of(real_), 0,
-                       real_};
-  const Treatment& treatment = which == kWeightIh ? job_.plan.input : job_.plan.recurrent;
-  if (treatment.integers && operand_tokens_ >= Int16Gradient::kFewestTokens && own.size > 0) {
-    return int16_gradient_->multiply({.c = gradient.from_row(first_row + own.begin),
-                                      .a = adjoints.from_unit(first_row + own.begin),
-                                      .rows = own.size,
-                                      .columns = operand_width_,
-                                      .depth = operand_tokens_,
-                                      .accumulate = !first_chunk_,
-                                      .a_transposed = true},
-                                     operand_rows_);
-  }
-  const int64_t stride = adjoint_panel_ ? kAdjointPanelColumns : own.size;
-  for (int64_t done = 0; done < own.size; done += stride) {
-    const int64_t row = first_row + own.begin + done, count = std::min(stride, own.size - done);
-    Block left = adjoints.from_unit(row);
+  if (own.size == 0) return;
+  const bool swapped = gradients_.like_weights && is_transposed(which);
+  const int64_t first = first_row + own.begin;
+  const DType dtype = gradient_strip_ ? spec_.dtype : real_;
+  const int64_t length = swapped ? weight_shape(spec_, traits_, which).rows : operand_width_;
+  const Block gradient{static_cast<char*>(targets_->weights[which]), length * size_of(dtype), 0, dtype};
+  const Block right = swapped ? adjoints.from_unit(first) : operand_rows_;
+  const Product whole{.c = swapped ? gradient.from_unit(first) : gradient.from_row(first),
+                      .a = swapped ? operand_rows_ : adjoints.from_unit(first),
+                      .rows = swapped ? operand_width_ : own.size,
+                      .columns = swapped ? own.size : operand_width_,
+                      .depth = operand_tokens_,
+                      .accumulate = !first_chunk_,
+                      .a_transposed = true};
+  if (treatment_of(which).integers && operand_tokens_ >= Int16Gradient::kFewestTokens)
+    return int16_gradient_->multiply(whole, right, swapped);
+
+  operand_matrix_.bind(right, {whole.depth, whole.columns});
+  const int64_t stride = gradient_strip_ ? kStripRows : adjoint_panel_ ? kAdjointPanelColumns : whole.rows;
+  for (int64_t row = 0; row < whole.rows; row += stride) {
+    Product part = whole;
+    const int64_t count = part.rows = std::min(stride, whole.rows - row);
+    part.c = gradient_strip_ ? gradient_strip_ : whole.c.from_row(row);
+    part.a = whole.a.from_unit(row);
     if (adjoint_panel_) {  // the tokens are the depth here, so they must be paired
-      products_.pack(adjoint_panel_, left, operand_tokens_, count, kAdjointPanelColumns);
-      left = {adjoint_panel_, round_up(count, products_.lanes) * size_of(real_)};
+      products_.pack(adjoint_panel_, part.a, operand_tokens_, count, kAdjointPanelColumns);
+      part.a = {adjoint_panel_, round_up(count, products_.lanes) * size_of(real_)};
     }
-    operand_matrix_.multiply({.c = gradient.from_row(row),
-                              .a = left,
-                              .rows = count,
-                              .accumulate = !first_chunk_,
-                              .a_transposed = true});
+    operand_matrix_.multiply(std::move(part));
+    if (gradient_strip_) copy(whole.c.from_row(row), gradient_strip_, count, whole.columns);
   }
 }
 

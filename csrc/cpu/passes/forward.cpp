@@ -6,19 +6,17 @@ ForwardWorker::ForwardWorker(const Job& job, Arena& arena, int thread, const For
     : Worker(job, arena, thread, leader) {
   const int64_t hidden = spec_.hidden_size, units = units_.size;
   const int64_t tokens = capacity(job.plan.chunk_steps);
-  const auto matrix = [&](int64_t depth, int64_t gates, int64_t columns, int64_t rows, Treatment treatment) {
+  const auto matrix = [&](Weight which, int64_t depth, int64_t gates, int64_t columns) {
     const int64_t runs = slices_ == 1 ? 1 : gates;  // whole gates are adjacent
-    return weight_matrix(arena, Matrix::Layout::along_depth, {depth, gates * columns, runs, rows}, treatment,
-                         rows);
+    const int64_t rows = which == kWeightIh ? tokens : job.plan.block_rows;
+    return weight_matrix(arena, which, Pass::forward, {depth, gates * columns, runs, rows}, rows);
   };
-  const auto step_weights = [&](int64_t depth, int64_t gates, int64_t columns) {
-    return matrix(depth, gates, columns, job.plan.block_rows, job.plan.recurrent);
-  };
-  input_weights_ = matrix(spec_.input_size, traits_.gates, units, tokens, job.plan.input);
-  recurrent_weights_ = step_weights(spec_.output_size, traits_.first_gates, units);
+  input_weights_ = matrix(kWeightIh, spec_.input_size, traits_.gates, units);
+  recurrent_weights_ = matrix(kWeightHh, spec_.output_size, traits_.first_gates, units);
 
   // Dot products read x in whole vectors, again and again, and those should not straddle cache lines.
-  const bool straddles = job.plan.input.packing == Packing::none && spec_.input_size % products_.lanes != 0;
+  const bool straddles = job.plan.input.packing == Packing::none && spec_.input_size % products_.lanes != 0 &&
+                         traits_.gates * units > kFewColumns;
   if (spec_.dtype == operand_ && layer_.input.unit_stride == 1 && !straddles &&
       spec_.input_size % products_.per_word == 0) {
     x_rows_ = arena.allocate<const char*>(tokens + kMostTileRows);
@@ -39,12 +37,12 @@ ForwardWorker::ForwardWorker(const Job& job, Arena& arena, int thread, const For
     stage_.link = real_rows(arena, 1, units);
   }
   if (traits_.link == Link::product) {
-    link_weights_ = step_weights(hidden, 1, units);
+    link_weights_ = matrix(kWeightHh, hidden, 1, units);
     linked_ = real_rows(arena, 1, units);
     link_exchange_ = make_exchange(arena, hidden, leader ? &leader->link_exchange_ : nullptr);
   }
   if (spec_.projection) {
-    projection_weights_ = step_weights(hidden, 1, outputs_.size);
+    projection_weights_ = matrix(kWeightHr, hidden, 1, outputs_.size);
     stage_.next_h = real_rows(arena, 1, units);
     projection_exchange_ = make_exchange(arena, hidden, leader ? &leader->projection_exchange_ : nullptr);
   }
@@ -80,7 +78,7 @@ void ForwardWorker::bind(int direction) {
 
 void ForwardWorker::bind_matrix(Matrix& matrix, Weight which, const GateRange& range) const {
   if (const PackedMatrix* packed = direction_->packed[which]) return matrix.bind(*packed, range);
-  matrix.bind(weight(which).from_gate(range.first_gate).from_row(range.first_unit));
+  matrix.bind(weight_from(which, range.first_gate * spec_.hidden_size + range.first_unit, 0));
 }
 
 void ForwardWorker::run() {

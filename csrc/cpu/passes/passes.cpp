@@ -3,7 +3,7 @@
 #include <cstring>
 #include <deque>
 
-#include "cpu/passes/backward.h"
+#include "cpu/passes/across_batch.h"
 
 namespace fused_rnn::cpu {
 namespace {
@@ -35,15 +35,20 @@ Targets* make_targets(const Job& job, Arena& arena, const LayerGradients& gradie
     inputs[1].data =
         arena.allocate(job.layer.sequence.tokens * spec.input_size * size_of(gradients.input.dtype));
   }
+  const Sequence& sequence = job.layer.sequence;
+  const bool narrows = gradients.narrow_matrices && job.plan.row_teams == 1 &&
+                       job.plan.block_rows >= sequence.batch && sequence.steps == 1;
   Targets* all = arena.allocate<Targets>(job.plan.row_teams * spec.directions);
   for (int team = 0; team < job.plan.row_teams; ++team) {
     for (int direction = 0; direction < spec.directions; ++direction) {
       Targets& targets = all[team * spec.directions + direction];
-      targets = {inputs[direction], direction == 1 && !concurrent};
+      targets = {inputs[direction], direction == 1 && !concurrent, {}, narrows};
       for (int which = 0; which < kWeightCount; ++which) {
         void* result = gradients.directions[direction].weights[which];
-        const int64_t bytes = weight_shape(spec, job.traits, which).size() * size_of(real_of(spec.dtype));
-        targets.weights[which] = team > 0 && result ? arena.allocate(bytes) : result;
+        const WeightShape shape = weight_shape(spec, job.traits, which);
+        const bool is_apart = team > 0 || (shape.is_matrix && gradients.narrow_matrices && !narrows);
+        targets.weights[which] =
+            is_apart && result ? arena.allocate(shape.size() * size_of(real_of(spec.dtype))) : result;
       }
     }
   }
@@ -70,6 +75,28 @@ void sum_targets(const Job& job, const Targets* all, int part, int parts) {
           weight_shape(spec, job.traits, which).size(), real_of(spec.dtype));
     }
   }
+}
+
+// The gradients that were to be narrow, but had to be summed as reals.
+void narrow_targets(const Job& job, const Targets* all, const LayerGradients& gradients) {
+  const Spec& spec = job.layer.spec;
+  for (int direction = 0; direction < spec.directions; ++direction) {
+    for (const Weight which : {kWeightIh, kWeightHh, kWeightHr}) {
+      const Block result{static_cast<char*>(gradients.directions[direction].weights[which]), 0, 0,
+                         spec.dtype};
+      const Block sums{static_cast<char*>(all[direction].weights[which]), 0, 0, real_of(spec.dtype)};
+      if (sums.data != result.data)
+        job.kernels.lane->copy(result, sums, 1, weight_shape(spec, job.traits, which).size());
+    }
+  }
+}
+
+// One worker for each of the job's threads runs, and then after(thread).
+template <class WorkerType, class After, class... Arguments>
+int run_workers(const Job& job, Arena& arena, int pool_size, After after, const Arguments&... arguments) {
+  WorkerType* workers = make_workers<WorkerType>(job, arena, arguments...);
+  return run_together(job.plan.threads(), pool_size,
+                      [&](int thread) { workers[thread].run(), after(thread); });
 }
 
 void clear_checkpoints(const Job& job) {
@@ -113,8 +140,9 @@ void forward(std::span<const Layer> layers, int pool_size) {
   for (const Layer& layer : layers) {
     run_planned(layer, pool_size, [&](const Job& job, Arena& arena) {
       if (layer.saving == Saving::checkpoints) clear_checkpoints(job);
-      ForwardWorker* workers = make_workers<ForwardWorker>(job, arena);
-      return run_together(job.plan.threads(), pool_size, [&](int thread) { workers[thread].run(); });
+      const auto nothing = [](int) {};
+      return job.plan.across_batch ? run_workers<AcrossBatchWorker>(job, arena, pool_size, nothing)
+                                   : run_workers<ForwardWorker>(job, arena, pool_size, nothing);
     });
   }
 }
@@ -123,14 +151,17 @@ void backward(const Layer& layer, const LayerGradients& gradients, int pool_size
   run_planned(layer, pool_size, [&](const Job& job, Arena& arena) {
     const int threads = job.plan.threads();
     const Targets* targets = make_targets(job, arena, gradients);
-    BackwardWorker* workers = make_workers<BackwardWorker>(job, arena, gradients, targets);
     const Barrier everyone(arena, threads);
-    return run_together(threads, pool_size, [&](int thread) {
-      workers[thread].run();
+    const auto sum = [&](int thread) {
       if (threads == job.plan.unit_slices) return;
       everyone.for_member(thread).meet();
       sum_targets(job, targets, thread, threads);
-    });
+    };
+    const int granted = job.plan.across_batch
+                            ? run_workers<AcrossBatchWorker>(job, arena, pool_size, sum, &gradients, targets)
+                            : run_workers<BackwardWorker>(job, arena, pool_size, sum, gradients, targets);
+    if (granted >= threads && gradients.narrow_matrices) narrow_targets(job, targets, gradients);
+    return granted;
   });
 }
 

@@ -6,6 +6,7 @@ PreparedStack::Preparation::Preparation(const std::vector<Layer>& layers, Thread
     : order(layers[0].sequence, arena), pool_size(offer.pool_size) {
   for (const Layer& layer : layers) {
     Workload workload = Workload::of(layer, layer.sequence.tokens);
+    workload.plain = false;  // for these are ForwardWorkers
     workload.narrow_weights = layer.directions[0].weights[kWeightIh].dtype != layer.spec.dtype;
     const Job& job = jobs.emplace_back(layer, order, make_plan(workload, offer));
     workers.push_back(make_workers<ForwardWorker>(job, arena));

@@ -61,19 +61,28 @@ Worker::Worker(const Job& job, Arena& arena, int thread, const Worker* leader)
   }
 }
 
-Matrix Worker::weight_matrix(Arena& arena, Matrix::Layout layout, Matrix::Shape shape, Treatment treatment,
-                             int64_t most_rows) const {
-  Matrix matrix(arena, products_, layout, shape, spec_.dtype, treatment.packing);
-  if (treatment.integers) matrix.use_integers(arena, *treatment.integers, most_rows);
-  return matrix;
+Block Worker::vector(int which) const {
+  const View& view = direction_->weights[which];
+  return {static_cast<char*>(view.data), 0, spec_.hidden_size * size_of(view.dtype), view.dtype};
 }
 
-Block Worker::weight(int which) const {
+Block Worker::weight_from(Weight which, int64_t row, int64_t column) const {
   const View& view = direction_->weights[which];
-  const int64_t size = size_of(view.dtype), row_stride = view.row_stride * size;
-  const bool is_matrix = weight_shape(spec_, traits_, which).is_matrix;
-  return {static_cast<char*>(view.data), row_stride, spec_.hidden_size * (is_matrix ? row_stride : size),
-          view.dtype};
+  const int64_t size = size_of(view.dtype);
+  return {static_cast<char*>(view.shifted(row * view.row_stride + column * view.unit_stride).data),
+          (is_transposed(which) ? view.unit_stride : view.row_stride) * size,
+          spec_.hidden_size * view.row_stride * size, view.dtype};
+}
+
+Matrix Worker::weight_matrix(Arena& arena, Weight which, Pass pass, Matrix::Shape shape,
+                             int64_t most_rows) const {
+  const bool is_forward = pass == Pass::forward;
+  const auto layout =
+      is_forward == is_transposed(which) ? Matrix::Layout::across_depth : Matrix::Layout::along_depth;
+  const Treatment& treatment = treatment_of(which);
+  Matrix matrix(arena, products_, layout, shape, spec_.dtype, treatment.packing);
+  if (treatment.integers) matrix.use_integers(arena, *treatment.integers, most_rows, is_forward);
+  return matrix;
 }
 
 void Worker::enter_direction(int index) {
@@ -82,11 +91,11 @@ void Worker::enter_direction(int index) {
   for (int which = 0; which < kWeightCount; ++which) {
     if (!direction_->weights[which]) continue;
     const Block& own = vector_copies_[which];
-    vectors_[which] = own ? own : weight(which);
+    vectors_[which] = own ? own : vector(which);
     vectors_[which].row_stride = 0;
     if (!own) continue;
     const int64_t gates = weight_shape(spec_, traits_, which).columns / spec_.hidden_size;
-    const Block given = weight(which).from_unit(units_.begin).gates_as_rows();
+    const Block given = vector(which).from_unit(units_.begin).gates_as_rows();
     copy(rounded_vector_, given, gates, units_.size);
     copy(own.gates_as_rows(), rounded_vector_ ? rounded_vector_ : given, gates, units_.size);
   }

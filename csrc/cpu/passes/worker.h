@@ -109,10 +109,17 @@ class alignas(128) Worker {  // on cache lines of its own, since its thread keep
   // This slice of a field with H units to a gate.
   Block field(const Block& records, int64_t offset) const { return records.from_unit(offset + units_.begin); }
 
-  // A weight matrix with its rows in gates, or a vector with its elements in gates.
-  Block weight(int which) const;
-  Matrix weight_matrix(Arena& arena, Matrix::Layout layout, Matrix::Shape shape, Treatment treatment,
-                       int64_t most_rows) const;
+  // A vector with its elements in gates.
+  Block vector(int which) const;
+  // A matrix as it lies, from (row, column) on. Both directions' lie alike.
+  Block weight_from(Weight which, int64_t row, int64_t column) const;
+  bool is_transposed(Weight which) const { return layer_.directions[0].weights[which].unit_stride != 1; }
+  // The right operand of a weight's products in one of the passes, for `most_rows` rows at a time.
+  enum class Pass { forward, backward };
+  Matrix weight_matrix(Arena& arena, Weight which, Pass pass, Matrix::Shape shape, int64_t most_rows) const;
+  const Treatment& treatment_of(Weight which) const {
+    return which == kWeightIh ? job_.plan.input : job_.plan.recurrent;
+  }
 
   void copy(const Rows& to, const Rows& from, int64_t rows, int64_t units) const {
     if (to) lanes_.copy(to, from, rows, units);

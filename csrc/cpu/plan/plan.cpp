@@ -16,7 +16,7 @@ constexpr double kStartThreads = 12000, kBarrier = 1500, kSharedLine = 10, kActi
 constexpr double kNeighbourRows = 600;  // a step: prefetchers take lines from the next team's rows
 constexpr double kL1Bandwidth = 110, kL2Bandwidth = 52, kL3Bandwidth = 26, kMemoryBandwidth = 10;
 constexpr double kL3Bytes = 18e6;
-constexpr double kRoundVector = 4, kRoundBlock = 60;
+constexpr double kRoundVector = 4, kRoundBlock = 60, kTransposeVector = 6;
 constexpr int64_t kMostBlockRows = 96;
 // A narrow product must promise this share of float32's time. A short row has too few values to show an
 // outlier.
@@ -99,12 +99,44 @@ class Planner {
     return plan;
   }
 
+  bool allows_across_batch() const {
+    return workload_.plain && !workload_.packed && workload_.tokens == workload_.steps * workload_.batch &&
+           spec_.dtype == real_of(spec_.dtype) && !(spec_.options() & ~kBias) && traits_.link == Link::none &&
+           !in_bfloat16_;
+  }
+
+  Plan across_batch(int direction_teams, int row_teams) const {
+    Plan plan{&instruction_set_, direction_teams, row_teams, 1};
+    plan.across_batch = true;
+    const int64_t rows = ceil_div(workload_.batch, row_teams), lanes = kernels_.lanes,
+                  hidden = spec_.hidden_size;
+    const int64_t operands = spec_.input_size + hidden + 2,
+                  kept = workload_.training * (traits_.kept + traits_.states) * hidden;
+    // A block's buffers fit the first cache.
+    const int64_t most = std::clamp<int64_t>(6144 / (operands + 2 * gates_ * hidden + kept) / 48, 1, 8) * 48;
+    const int64_t blocks = ceil_div(rows, most);
+    plan.block_rows = std::min(rows, forced_.block_rows.value_or(round_up(ceil_div(rows, blocks), lanes)));
+    plan.chunk_steps = forced_.chunk_steps.value_or(ceil_div(384, plan.block_rows));
+    const double vector = (operands + 8) * gates_ * hidden / 2.0 + (gates_ + 1) * hidden * kActivation +
+                          (operands + kept / 2.0) * kTransposeVector;
+    plan.cycles = workload_.steps * (ceil_div(rows, lanes) * vector + blocks * 3 * kStep) +
+                  10 * operands * gates_ * hidden;
+    plan.cycles *= (1 + 2 * workload_.training) * spec_.directions / direction_teams;
+    if (plan.threads() > 1) plan.cycles += kStartThreads * (1 + 2 * workload_.training);
+    return plan;
+  }
+
  private:
   // Enough tokens to pay for a pass over the weights, and few enough to leave the cache to them.
   int64_t chunk_steps(int64_t rows, int64_t columns) const {
     const double weight_bytes =
         double(spec_.input_size + spec_.output_size) * columns * size_of(kernels_.operand);
-    const int64_t tokens = integers_ && weight_bytes <= 4 * l2_bytes() ? 128 : weight_bytes > l2_bytes() / 2 ? 256 : 64;
+    int64_t tokens = integers_ && weight_bytes <= 4 * l2_bytes() ? 128
+                     : weight_bytes > l2_bytes() / 2             ? 256
+                                                                 : 64;
+    // A few units on a very wide input: it is the chunk's inputs that would leave the cache.
+    if (workload_.training && columns <= 2 * kernels_.lanes && spec_.input_size > 2048)
+      tokens = std::clamp<int64_t>(l2_bytes() / 8 / spec_.input_size, 8, 64);
     const int64_t steps = ceil_div(tokens, rows);
     return steps <= 2 ? steps : steps <= 5 ? 4 : round_up(steps - 2, kCheckpointSteps);
   }
@@ -140,7 +172,10 @@ class Planner {
     const double through_cache = once ? 0 : 0.5 * reread_cycles(2 * bytes, threads);
     const double packed = overlapped(arithmetic, uses * reading) + (bytes / 24 + through_cache);
     // In place, each result costs a sum across lanes, and the reads are several streams in place of one.
-    const double lying = overlapped(1.12 * arithmetic + 0.9 * tokens * columns, 1.3 * uses * reading);
+    // Nor is a vector's spare room paid for, which counts where a few columns are very deep.
+    const int64_t used = round_up(gates_ * spec_.hidden_size, 4);
+    const double share = used <= kFewColumns && depth >= 256 ? used / columns : 1;
+    const double lying = share * overlapped(1.12 * arithmetic + 0.9 * tokens * columns, 1.3 * uses * reading);
     const bool pack = forced_.packed.value_or(packed < lying && !workload_.narrow_weights);
     packing = !pack ? Packing::none : once ? Packing::by_panel : Packing::whole;
     return pack ? packed : lying;
@@ -201,9 +236,12 @@ Plan make_plan(const Workload& workload, Threads threads) {
   const bool divisible = !workload.packed || workload.packed->divisible();
   const int directions = workload.spec.directions;
   if (forced.direction_teams || forced.row_teams || forced.unit_slices) {
-    const Plan plan = planner.with_split(std::min(forced.direction_teams.value_or(1), directions),
-                                         std::min<int64_t>(forced.row_teams.value_or(1), workload.batch),
-                                         divisible ? forced.unit_slices.value_or(1) : 1);
+    const int direction_teams = std::min(forced.direction_teams.value_or(1), directions);
+    const int row_teams = std::min<int64_t>(forced.row_teams.value_or(1), workload.batch);
+    const Plan plan =
+        forced.across_batch == true && planner.allows_across_batch()
+            ? planner.across_batch(direction_teams, row_teams)
+            : planner.with_split(direction_teams, row_teams, divisible ? forced.unit_slices.value_or(1) : 1);
     if (plan.threads() <= threads.granted) return plan;
   }
 
@@ -223,7 +261,15 @@ Plan make_plan(const Workload& workload, Threads threads) {
       }
     }
   }
-  return best;
+  const bool is_tiny = workload.spec.hidden_size < 32 && workload.batch >= 16 && workload.tokens >= 1024;
+  if (!forced.across_batch.value_or(is_tiny) || !planner.allows_across_batch()) return best;
+  Plan across = planner.across_batch(1, 1);
+  for (int direction_teams = 1; direction_teams <= std::min(directions, most); ++direction_teams) {
+    const Plan plan = planner.across_batch(
+        direction_teams, std::clamp<int64_t>(workload.batch / 16, 1, most / direction_teams));
+    if (plan.cycles < across.cycles) across = plan;
+  }
+  return forced.across_batch || across.cycles < best.cycles ? across : best;
 }
 
 Wavefront plan_wavefront(const Workload& workload, int64_t layers, Threads threads) {

@@ -14,6 +14,7 @@ struct Workload {
   int64_t steps, batch, tokens;  // real tokens, without padding
   bool training = false;
   const PackedMatrix* packed = nullptr;  // W_hh, if the matrices were packed beforehand
+  bool plain = false;                    // no reset, zoneout, recurrent dropout or checkpoints
   bool narrow_weights = false;           // bfloat16 weights, which packing would widen
 
   static Workload of(const Layer& layer, int64_t tokens) {
@@ -22,7 +23,9 @@ struct Workload {
             layer.sequence.batch,
             tokens,
             layer.saving != Saving::nothing,
-            layer.directions[0].packed[kWeightHh]};
+            layer.directions[0].packed[kWeightHh],
+            !layer.sequence.reset && layer.zoneout == 0 && !layer.directions[0].dropout_mask &&
+                layer.saving != Saving::checkpoints};
   }
 };
 
@@ -40,9 +43,10 @@ struct Plan {
   int64_t block_rows;   // rows that a team takes through the whole sequence together
   int64_t chunk_steps;  // steps per input product and weight gradient: divides, or is a multiple of, 8
   Treatment input, recurrent;
-  bool in_bfloat16;  // a float32 layer rounds every product's operands
-  bool prefetch;     // the sequence is too large to stay in the cache
-  double cycles;     // the estimate that chose this plan
+  bool in_bfloat16;   // a float32 layer rounds every product's operands
+  bool across_batch;  // a vector holds one unit of several rows: see passes/across_batch.h
+  bool prefetch;      // the sequence is too large to stay in the cache
+  double cycles;      // the estimate that chose this plan
 
   int threads() const { return direction_teams * row_teams * unit_slices; }
   Kernels kernels(DType dtype) const {
@@ -57,7 +61,8 @@ struct Overrides {
   std::optional<bool> packed;
   std::optional<int64_t> chunk_steps, block_rows;
   std::optional<int> wavefront_threads;
-  std::optional<bool> narrow;  // whether to round as the layer's precision allows, whatever it gains
+  std::optional<bool> narrow;        // whether to round as the layer's precision allows, whatever it gains
+  std::optional<bool> across_batch;  // where the layer allows it
 };
 Overrides& overrides();
 const InstructionSet& current_instruction_set();
@@ -86,5 +91,7 @@ Wavefront plan_wavefront(const Workload& workload, int64_t layers, Threads threa
 
 // The hidden units of one slice are a multiple of this, so slices share no cache line.
 constexpr int64_t kSliceUnits = 16;
+// A product with no more columns than this is bound by reading its left operand.
+constexpr int64_t kFewColumns = 8;
 
 }  // namespace fused_rnn::cpu

@@ -11,7 +11,7 @@ class IntegerProduct {
   IntegerProduct(Arena& arena, const IntegerKernels& integers, int64_t most_rows, int64_t depth,
                  int64_t columns);
 
-  void bind(const float* balance, const IntegerKernels& integers) {
+  void bind(const Balance& balance, const IntegerKernels& integers) {
     balance_ = balance, integers_ = &integers;
   }
   Pieces& pieces() { return pieces_; }
@@ -25,17 +25,17 @@ class IntegerProduct {
   template <class Exact>
   void multiply(const Product& product, Exact exact) const {
     round(product);
-    const auto is_spiky = [](float spread) { return spread < kLeastSpread; };
-    const int64_t spiky = std::count_if(spreads_, spreads_ + product.rows, is_spiky);
-    if (2 * spiky > product.rows) return exact(product);
+    const auto is_unsuited = [](float spread) { return spread < kLeastSpread; };
+    const int64_t unsuited = std::count_if(spreads_, spreads_ + product.rows, is_unsuited);
+    if (2 * unsuited > product.rows) return exact(product);
     multiply_rounded(product);
-    for (int64_t row = 0; spiky > 0 && row < product.rows;) {
+    for (int64_t row = 0; unsuited > 0 && row < product.rows;) {
       const char* inputs[kRowsAtOnce];
       char* results[kRowsAtOnce];
       Product some = product;
       some.c = redone_, some.a_rows = inputs, some.rows = 0, some.a_is_distant = false;
       for (; row < product.rows && some.rows < kRowsAtOnce; ++row) {
-        if (is_spiky(spreads_[row]))
+        if (is_unsuited(spreads_[row]))
           inputs[some.rows] = product.a_row(row), results[some.rows++] = product.c.at(row);
       }
       exact(some);
@@ -47,8 +47,8 @@ class IntegerProduct {
   static constexpr int64_t kRowsAtOnce = 24;
 
   void round(const Product& product) const {
-    integers_->round_rows(
-        {rounded_, product.a, product.a_rows, product.rows, depth_, balance_, kLeftGain, spreads_});
+    integers_->round_rows({rounded_, product.a, product.a_rows, product.rows, depth_, balance_.factors,
+                           kLeftGain, spreads_, balance_.largest_norm});
   }
   void multiply_rounded(Product product) const {
     product.a = rounded_, product.a_rows = nullptr, product.a_is_distant = false;
@@ -57,7 +57,7 @@ class IntegerProduct {
 
   const IntegerKernels* integers_;
   const ScaledDepth depth_;
-  const float* balance_ = nullptr;
+  Balance balance_;
   Block rounded_, redone_;
   float* spreads_ = nullptr;
   Pieces pieces_;

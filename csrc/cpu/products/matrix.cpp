@@ -29,8 +29,21 @@ Matrix::Matrix(Arena& arena, const MatrixKernels& kernels, Layout layout, Shape 
     pieces_ = arena.make<Pieces>();
     return;
   }
+  if (layout == Layout::across_depth && largest.gates > 1) {
+    gates_ = arena.allocate<Matrix>(largest.gates);
+    const Shape one{largest.depth, largest.columns / largest.gates, 1, largest.most_rows};
+    for (int64_t gate = 0; gate < largest.gates; ++gate)
+      new (gates_ + gate) Matrix(arena, kernels, layout, one, dtype, packing);
+    return;
+  }
   // Across the depth, a panel is a thin strip of every row, and only plain reals can be read in place.
   const bool plain = dtype == kernels.operand && kernels.per_word == 1;
+  if (layout == Layout::across_depth && packing != Packing::whole && !plain) {
+    band_ = std::min<int64_t>(largest.depth, packing == Packing::none ? 64 : 256);
+    storage_ = arena.allocate(ceil_div(band_, kernels.per_word) * round_up(largest.columns, kernels.lanes) *
+                              word_bytes(kernels));
+    return;
+  }
   if (layout != Layout::along_depth && (packing == Packing::by_panel || !plain)) packing_ = Packing::whole;
   if (packing_ == Packing::none && layout != Layout::across_depth) return;
   const int64_t columns = packing_ == Packing::whole ? round_up(largest.columns, kernels.lanes)
@@ -38,13 +51,19 @@ Matrix::Matrix(Arena& arena, const MatrixKernels& kernels, Layout layout, Shape 
   storage_ = arena.allocate(ceil_div(largest.depth, kernels.per_word) * columns * word_bytes(kernels));
 }
 
-void Matrix::use_integers(Arena& arena, const IntegerKernels& integers, int64_t most_rows) {
+void Matrix::use_integers(Arena& arena, const IntegerKernels& integers, int64_t most_rows,
+                          bool feeds_a_cell) {
+  for (int64_t gate = 0; gates_ && gate < shape_.gates; ++gate)
+    gates_[gate].use_integers(arena, integers, most_rows, feeds_a_cell);
+  if (gates_) return;
   integers_ = arena.make<Integers>(integers,
                                    IntegerProduct(arena, integers, most_rows, shape_.depth, shape_.columns));
+  integers_->checks_rows = feeds_a_cell && integers.round_columns;  // int8 has nothing more exact to turn to
   if (packing_ == Packing::beforehand) return;
+  if (feeds_a_cell)
+    integers_->exact = arena.make<Matrix>(arena, *kernels_, layout_, shape_, DType::float32, Packing::none);
   integers_->packer = arena.make<Int16Packer>(arena, integers, *kernels_, shape_.depth, shape_.columns);
-  integers_->balance = arena.allocate<float>(round_up(shape_.depth, kernels_->lanes));
-  integers_->product.bind(integers_->balance, integers);
+  integers_->balance.factors = arena.allocate<float>(round_up(shape_.depth, kernels_->lanes));
 }
 
 void Matrix::bind(const PackedMatrix& packed, const GateRange& range) {
@@ -61,6 +80,7 @@ void Matrix::bind(const Block& source, Shape shape) {
   source_ = source;
   shape_ = shape;
   prepared_ = false;
+  for (int64_t gate = 0; gates_ && gate < shape_.gates; ++gate) gates_[gate].bind(source.from_gate(gate));
 }
 
 Panels Matrix::packed_panels(int64_t columns) const {
@@ -88,9 +108,13 @@ bool Matrix::pack_int16() {
   if (grid.words > shape_.depth) return false;
   integers_->product.pieces().clear();
   integers_->product.pieces().append(grid, 0, columns);
-  return layout_ == Layout::along_depth
-             ? integers_->packer->pack_rows(grid, integers_->balance, source_, units, units)
-             : integers_->packer->pack_columns(grid, integers_->balance, source_);
+  Balance& balance = integers_->balance;
+  const bool suits = layout_ == Layout::along_depth
+                         ? integers_->packer->pack_rows(grid, balance, source_, units, units)
+                         : integers_->packer->pack_columns(grid, balance, source_);
+  integers_->product.bind(balance, integers_->kernels);
+  if (integers_->exact) integers_->exact->bind(source_);
+  return suits;
 }
 
 void Matrix::prepare() {
@@ -140,20 +164,47 @@ void Matrix::multiply_by_panel(const Product& product) {
   }
 }
 
-// int8 has nothing more exact to turn to. The backward pass needs nothing: it is linear, so no cell picks out
-// the small entries of a row.
+void Matrix::multiply_by_band(const Product& product) {
+  for (int64_t k = 0; k < shape_.depth; k += band_) {
+    Product part = product;
+    part.depth = std::min(band_, shape_.depth - k);
+    part.a_offset = k * size_of(kernels_->operand);
+    part.accumulate |= k > 0, part.a_is_distant = false, part.lookahead = nullptr;
+    const PanelGrid grid{storage_,
+                         shape_.columns,
+                         ceil_div(part.depth, kernels_->per_word),
+                         panel_vectors(*kernels_, shape_.columns, product.rows),
+                         kernels_->lanes,
+                         word_bytes(*kernels_)};
+    kernels_->pack(storage_, source_.from_row(k), part.depth, grid.columns, grid.width());
+    kernels_->multiply(part, grid.panels(0, grid.columns));
+  }
+}
+
+void Matrix::multiply_by_gate(const Product& product) const {
+  for (int64_t i = 0; i < shape_.gates; ++i) {
+    const int64_t gate = product.backwards ? shape_.gates - 1 - i : i,
+                  column = gate * (shape_.columns / shape_.gates);
+    Product part = product;
+    part.c = product.c.from_unit(column);
+    if (product.bias) part.bias += column * size_of(product.c.dtype);
+    if (i > 0) part.a_is_distant = false, part.lookahead = nullptr;
+    gates_[gate].multiply(std::move(part));
+  }
+}
+
 void Matrix::multiply_in_integers(const Product& product) const {
-  if (!integers_->kernels.round_columns || layout_ != Layout::along_depth)
-    return integers_->product.multiply(product);
-  integers_->product.multiply(product, [&](const Product& exact) {
-    pieces_ ? pieces_->multiply(kernels_->multiply, exact)
-            : kernels_->multiply_by_rows(exact, source_, shape_.gates);
+  if (!integers_->checks_rows) return integers_->product.multiply(product);
+  integers_->product.multiply(product, [&](Product exact) {
+    pieces_ ? pieces_->multiply(kernels_->multiply, exact) : integers_->exact->multiply(std::move(exact));
   });
 }
 
 void Matrix::multiply(Product&& product) {
   product.columns = shape_.columns, product.depth = shape_.depth;
   if (product.columns == 0) return;
+  if (gates_) return multiply_by_gate(product);
+  if (band_) return multiply_by_band(product);
   if (packing_ == Packing::by_panel) return multiply_by_panel(product);
   if (packing_ == Packing::none && layout_ == Layout::along_depth) {
     return kernels_->multiply_by_rows(product, source_, shape_.gates);

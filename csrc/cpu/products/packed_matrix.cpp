@@ -3,8 +3,6 @@
 #include <cstring>
 #include <numeric>
 
-#include "cpu/products/int16.h"
-
 namespace fused_rnn::cpu {
 namespace {
 
@@ -48,7 +46,7 @@ PackedMatrix::PackedMatrix(const InstructionSet& set, Shape shape, const void* v
   allocate_integers();
   Arena arena;
   const Int16Packer packer(arena, *integers_, reals_, shape.depth, columns());
-  if (!packer.pack_rows(integer_grid_, balance_.data(), source, shape.units, gate_columns_))
+  if (!packer.pack_rows(integer_grid_, balance_, source, shape.units, gate_columns_))
     integers_ = nullptr, integer_pages_ = {};
 }
 
@@ -56,7 +54,7 @@ PackedMatrix::PackedMatrix(const InstructionSet& set, Shape shape, const int8_t*
                            const float* row_scales, const float* column_scales)
     : PackedMatrix(set, shape, DType::float32, Precision::int8) {
   allocate_integers();
-  std::copy_n(column_scales, shape.depth, balance_.begin());
+  std::copy_n(column_scales, shape.depth, factors_.begin());
   pack_each_row(integer_grid_, [&](int64_t row, char* words) {
     for_int8_blocks(integers_->scaled(shape.depth), [&](int64_t k, int64_t size, int64_t byte, int64_t end) {
       const int8_t* block = values + row * shape.depth + k;
@@ -78,7 +76,8 @@ void PackedMatrix::allocate_integers() {
       PanelGrid::of_integers(integers_->scaled(shape_.depth), columns(), panel_vectors(), reals_.lanes);
   integer_pages_ = TightPages(integer_grid_.bytes());
   integer_grid_.data = integer_pages_.data();
-  balance_.resize(round_up(shape_.depth, reals_.lanes));
+  factors_.resize(round_up(shape_.depth, reals_.lanes));
+  balance_.factors = factors_.data();
 }
 
 // fill(row, words) writes one of the matrix's rows over zeros.
@@ -118,7 +117,7 @@ void PackedMatrix::unpack(void* values) const {
 }
 
 void PackedMatrix::unpack(int8_t* values, float* row_scales, float* column_scales) const {
-  std::copy_n(balance_.begin(), shape_.depth, column_scales);
+  std::copy_n(factors_.begin(), shape_.depth, column_scales);
   unpack_each_row(integer_grid_, [&](int64_t row, const char* words) {
     for_int8_blocks(integers_->scaled(shape_.depth), [&](int64_t k, int64_t size, int64_t byte, int64_t end) {
       std::memcpy(values + row * shape_.depth + k, words + byte, size);

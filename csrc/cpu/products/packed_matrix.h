@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cpu/products/panel_grid.h"
+#include "cpu/products/int16.h"
 #include "cpu/runtime/instruction_set.h"
 #include "cpu/runtime/pages.h"
 
@@ -36,13 +36,13 @@ class PackedMatrix {
   DType dtype() const { return reals_.operand; }
   Precision precision() const { return precision_; }
   const InstructionSet& instruction_set() const { return set_; }
-  int64_t bytes() const { return real_pages_.size() + integer_pages_.size() + 4 * balance_.size(); }
+  int64_t bytes() const { return real_pages_.size() + integer_pages_.size() + 4 * factors_.size(); }
   // Whether a GateRange may be less than the whole. It must start at a multiple of 16 units.
   bool divisible() const { return shape_.gates == 1 || gate_columns_ % 16 == 0; }
 
   const MatrixKernels& reals() const { return reals_; }
   const IntegerKernels* integers() const { return integers_; }  // null if it holds none
-  const float* balance() const { return balance_.data(); }
+  const Balance& balance() const { return balance_; }
   void cut_reals(const GateRange& range, Pieces& pieces) const { cut(real_grid_, range, pieces); }
   void cut_integers(const GateRange& range, Pieces& pieces) const { cut(integer_grid_, range, pieces); }
 
@@ -65,7 +65,8 @@ class PackedMatrix {
   const int64_t gate_columns_;  // the units, and any padding after them
   TightPages real_pages_, integer_pages_;
   PanelGrid real_grid_{}, integer_grid_{};
-  std::vector<float> balance_;
+  std::vector<float> factors_;
+  Balance balance_;
 };
 
 }  // namespace fused_rnn::cpu

@@ -51,28 +51,46 @@ void combine(const Rows& to, const Rows& from, const Rows& factor, bool add, int
   });
 }
 
-template <class Real>
-void copy_transposed(const Block& given_to, const Block& given_from, int64_t rows, int64_t units) {
-  constexpr int lanes = kLanes<Real>;
-  const Block to = given_to, from = given_from;
-  visit_storage<Real>(to.dtype, [&](auto storage) {
-    using Storage = decltype(storage);
-    for (int64_t unit = 0; unit < units; unit += lanes) {
-      const int width = lesser(lanes, units - unit);
-      for (int64_t row = 0; row < rows; row += lanes) {
-        const int height = lesser(lanes, rows - row);
-        Vec<Real> square[lanes];
-        FUSED_UNROLL
-        for (int i = 0; i < lanes; ++i)
-          square[i] = load<Real, Storage>(from.at(unit + lesser(i, width - 1)), row, height);
-        transpose(square);
-        FUSED_UNROLL
-        for (int i = 0; i < lanes; ++i) {
-          if (i < height) store<Storage>(to.at(row + i), unit, square[i], Full{});
-        }
+template <class Real, class Storage>
+void transpose_typed(const Block to, const Block from, int64_t rows, int64_t units) {
+  constexpr int lanes = kLanes<Real>, size = sizeof(Storage);
+  if ((rows == 1 && from.row_stride == size) || (units == 1 && to.row_stride == size))
+    return void(memcpy(to.data, from.data, rows * units * size));
+  // An edge of a few lines is not worth a whole square's shuffles.
+  const auto in_squares = [](int64_t count) {
+    return count % lanes > lanes / 6 ? count : count - count % lanes;
+  };
+  const int64_t square_rows = in_squares(rows), square_units = in_squares(units);
+  for (int64_t unit = 0; unit < square_units; unit += lanes) {
+    const int width = lesser(lanes, units - unit);
+    for (int64_t row = 0; row < square_rows; row += lanes) {
+      const int height = lesser(lanes, rows - row);
+      Vec<Real> square[lanes];
+      FUSED_UNROLL
+      for (int i = 0; i < lanes; ++i)
+        square[i] = i < width ? load<Real, Storage>(from.at(unit + i), row, height) : Vec<Real>{};
+      transpose(square);
+      FUSED_UNROLL
+      for (int i = 0; i < lanes; ++i) {
+        if (i < height) store<Storage>(to.at(row + i), unit, square[i], width);
       }
     }
-  });
+  }
+  const auto move = [&](int64_t row, int64_t unit) FUSED_LAMBDA {
+    write(to.at(row) + unit * size, read<Storage>(from.at(unit) + row * size));
+  };
+  for (int64_t unit = square_units; unit < units; ++unit) {
+    _Pragma("GCC unroll 4") for (int64_t row = 0; row < square_rows; ++row) move(row, unit);
+  }
+  for (int64_t row = square_rows; row < rows; ++row) {
+    _Pragma("GCC unroll 4") for (int64_t unit = 0; unit < units; ++unit) move(row, unit);
+  }
+}
+
+template <class Real>
+void copy_transposed(const Block& to, const Block& from, int64_t rows, int64_t units) {
+  visit_storage<Real>(to.dtype,
+                      [&](auto storage) { transpose_typed<Real, decltype(storage)>(to, from, rows, units); });
 }
 
 template <class Real>

@@ -69,8 +69,9 @@ FUSED_INLINE void dot_tile(const Product& product, int64_t row, int64_t column, 
       const Run bias = product.bias ? read<Run>(product.bias + offset) : Run{};
       FUSED_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        write(product.c.at(row + r) + offset,
-              read<Run>(reinterpret_cast<char*>(totals + r * Columns + n)) + bias);
+        char* c = product.c.at(row + r) + offset;
+        write(c, read<Run>(reinterpret_cast<char*>(totals + r * Columns + n)) +
+                     (product.accumulate ? read<Run>(c) : bias));
       }
     }
     return;
@@ -78,7 +79,10 @@ FUSED_INLINE void dot_tile(const Product& product, int64_t row, int64_t column, 
   for (int n = 0; n < count; ++n) {
     const int64_t offset = (column + n) * sizeof(Real);
     const Real bias = product.bias ? read<Real>(product.bias + offset) : 0;
-    for (int r = 0; r < Rows; ++r) write(product.c.at(row + r) + offset, totals[r * Columns + n] + bias);
+    for (int r = 0; r < Rows; ++r) {
+      char* c = product.c.at(row + r) + offset;
+      write(c, totals[r * Columns + n] + (product.accumulate ? read<Real>(c) : bias));
+    }
   }
 }
 

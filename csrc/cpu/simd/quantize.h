@@ -45,12 +45,14 @@ template <class Operands, int Rows = 4, class Visitor>
 FUSED_INLINE void for_row_blocks(const Rounding& job, Visitor visit, int64_t row = 0) {
   const int64_t depth = job.depth.values, length = job.depth.block;
   for (; row + Rows <= job.count; row += Rows) {
-    for (int64_t k = 0, word = 0; k < depth; k += length, word += length / Operands::per_word + Operands::trailer) {
+    for (int64_t k = 0, word = 0; k < depth;
+         k += length, word += length / Operands::per_word + Operands::trailer) {
       RowBlock<Rows> block;
       block.balance = reinterpret_cast<const char*>(job.balance + k);
       block.row = row, block.first = k, block.size = lesser(length, depth - k);
       FUSED_UNROLL
-      for (int r = 0; r < Rows; ++r) block.from[r] = job.row(row + r) + 4 * k, block.to[r] = job.to.at(row + r) + 4 * word;
+      for (int r = 0; r < Rows; ++r)
+        block.from[r] = job.row(row + r) + 4 * k, block.to[r] = job.to.at(row + r) + 4 * word;
       visit(block);
     }
   }
@@ -85,9 +87,8 @@ inline void round_rows_to_int8(const Rounding& given) {
     const Floats low = largest_of_each<Rows>(lows), range = largest_of_each<Rows>(highs) + low + 1e-30f;
     const Floats factor = 254.99f / range, scale = range * (1 / 254.99f) + range * 0;
     const Floats zero = low * factor + (Int8Operands::lowest + 0.002f) + kRounder;
-    block.for_each([&](int r, int64_t k, Floats x) FUSED_LAMBDA {
-      write_low_bytes(block.to[r] + k, Words(x * factor[r] + zero[r]));
-    });
+    block.for_each([&](int r, int64_t k, Floats x)
+                       FUSED_LAMBDA { write_low_bytes(block.to[r] + k, Words(x * factor[r] + zero[r])); });
     FUSED_UNROLL
     for (int r = 0; r < Rows; ++r) {
       char* trailer = block.to[r] + round_up(block.size, 4);
@@ -137,10 +138,12 @@ struct Int16Scaling {
 template <int Rows, bool Shrinks>
 FUSED_INLINE Int16Scaling measure_rows(const RowBlock<Rows>& block, Floats shrink) {
   Int16Scaling each[Rows];
-  block.for_each([&](int r, int64_t, Floats x) FUSED_LAMBDA { each[r].measure(Shrinks ? x * shrink[r] : x); });
+  block.for_each([&](int r, int64_t, Floats x)
+                     FUSED_LAMBDA { each[r].measure(Shrinks ? x * shrink[r] : x); });
   Floats largest[Rows], sizes[Rows], squares[Rows];
   FUSED_UNROLL
-  for (int r = 0; r < Rows; ++r) largest[r] = each[r].largest, sizes[r] = each[r].sizes, squares[r] = each[r].squares;
+  for (int r = 0; r < Rows; ++r)
+    largest[r] = each[r].largest, sizes[r] = each[r].sizes, squares[r] = each[r].squares;
   return {largest_of_each<Rows>(largest), sum_each<Rows>(sizes), sum_each<Rows>(squares)};
 }
 
@@ -154,15 +157,16 @@ FUSED_INLINE void round_block_to_int16(const Rounding& job, const RowBlock<Rows>
   const Floats factor = scaling.factor();
   const char* ahead[Rows];  // rows are short streams, over before the hardware has noticed them
   FUSED_UNROLL
-  for (int r = 0; r < Rows; ++r) ahead[r] = job.row(lesser(block.row + Rows + r, job.count - 1)) + 4 * block.first;
+  for (int r = 0; r < Rows; ++r)
+    ahead[r] = job.row(lesser(block.row + Rows + r, job.count - 1)) + 4 * block.first;
   const auto round_pair = [&](int64_t k, auto count, auto next_count) FUSED_LAMBDA {
     FUSED_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const auto rounded = [&](Floats x) FUSED_LAMBDA {
         return Shorts((Shrinks ? x * shrink[r] : x) * factor[r] + kRounder);
       };
-      write(block.to[r] + 2 * k,
-            even_lanes(rounded(block.balanced(r, k, count)), rounded(block.balanced(r, k + lanes, next_count))));
+      write(block.to[r] + 2 * k, even_lanes(rounded(block.balanced(r, k, count)),
+                                            rounded(block.balanced(r, k + lanes, next_count))));
       for (int byte = 0; byte < 2 * kVectorBytes; byte += 64) __builtin_prefetch(ahead[r] + 4 * k + byte);
     }
   };
@@ -170,7 +174,9 @@ FUSED_INLINE void round_block_to_int16(const Rounding& job, const RowBlock<Rows>
   for (; k + 2 * lanes <= block.size; k += 2 * lanes) round_pair(k, Full{}, Full{});
   if (const int left = block.size - k) round_pair(k, int(lesser(left, lanes)), int(greater(left - lanes, 0)));
 
-  const Floats scale = Shrinks ? job.gain / factor / shrink : job.gain / factor, spread = scaling.spread(block.size);
+  const Floats scale = Shrinks ? job.gain / factor / shrink : job.gain / factor;
+  const Floats limit = Shrinks ? job.largest_norm * shrink : splat(job.largest_norm);
+  const Floats spread = scaling.squares > limit * limit ? Floats{} : scaling.spread(block.size);
   FUSED_UNROLL
   for (int r = 0; r < Rows; ++r) {
     write(block.to[r] + 2 * round_up(block.size, 2), scale[r]);
@@ -181,7 +187,8 @@ FUSED_INLINE void round_block_to_int16(const Rounding& job, const RowBlock<Rows>
 
 inline void round_rows_to_int16(const Rounding& given) {
   const Rounding job = given;
-  for_row_blocks<Int16Operands>(job, [&](const auto& block) FUSED_LAMBDA { round_block_to_int16(job, block, Floats{}); });
+  for_row_blocks<Int16Operands>(
+      job, [&](const auto& block) FUSED_LAMBDA { round_block_to_int16(job, block, Floats{}); });
 }
 
 // Writes panels as `pack` does.
@@ -194,9 +201,11 @@ inline void round_columns_to_int16(const Rounding& given, int64_t panel_columns)
   const auto measure = [&](int64_t size, auto value) FUSED_LAMBDA {
     Int16Scaling even, odd;
     int64_t k = 0;
-    for (; k + 1 < size; k += 2) even.measure(values[k] = value(k)), odd.measure(values[k + 1] = value(k + 1));
+    for (; k + 1 < size; k += 2)
+      even.measure(values[k] = value(k)), odd.measure(values[k + 1] = value(k + 1));
     if (k < size) even.measure(values[k] = value(k)), values[k + 1] = Floats{};
-    return Int16Scaling{larger(even.largest, odd.largest), even.sizes + odd.sizes, even.squares + odd.squares};
+    return Int16Scaling{larger(even.largest, odd.largest), even.sizes + odd.sizes,
+                        even.squares + odd.squares};
   };
   for (int64_t column = 0; column < job.count; column += lanes) {
     const int64_t panel_column = column / panel_columns * panel_columns;
