@@ -74,7 +74,16 @@ def _interfaces(shapes: Shapes) -> list[Case]:
 
 def _bfloat16(shapes: Shapes) -> list[Case]:
     sizes = _square((100, 16, 64), (100, 1, 512), (100, 64, 256), (100, 16, 512), (100, 32, 1024))
-    return shapes.choose(sizes + shapes.random()[:6], MODES)
+    steps = [] if shapes.custom else _square((1, 1, 1024), (1, 16, 512), (1, 64, 1024))
+    return shapes.choose(sizes + shapes.random()[:6], MODES) + steps
+
+
+def _awkward(shapes: Shapes) -> list[Case]:
+    transposed = _square((1, 1, 512), (1, 16, 512), (1, 4, 64), (100, 16, 256)) + shapes.random()[:9]
+    tiny = _square((20, 20000, 1), (50, 1000, 4), (100, 256, 18), (100, 32, 8))
+    wide = [Case(cell, *sizes, 20000, 1) for cell in CELLS for sizes in ((20, 16), (1, 64), (100, 1))]
+    kinds = {"transposed": transposed, "tiny": tiny, "wide": wide}
+    return [replace(case, variant=kind) for kind, some in kinds.items() for case in shapes.choose(some, MODES)]
 
 
 def _switch(shapes: Shapes, precision: str) -> list[Case]:
@@ -171,6 +180,7 @@ SUITES = {
         devices=CPU,
         dtypes=("bfloat16",),
     ),
+    "awkward": Suite("Awkward shapes and layouts", _awkward, devices=CPU, dtypes=("float32",)),
     **{
         precision: Suite(
             f"fp32_precision = {precision}",

@@ -48,6 +48,11 @@ class Workload:
         self.torch_layer = self._module(nn, {})
         self.torch_layer.load_state_dict(self.layer.state_dict(), strict=not self.arguments)
 
+        if case.variant == "transposed":  # as Keras stores them
+            for module in (self.layer, self.torch_layer):
+                weights = {name: w.t().contiguous().t() for name, w in module.state_dict().items()}
+                module.load_state_dict(weights, assign=True)
+
         self.lengths = torch.tensor(case.lengths)[torch.randperm(case.batch)]
         self.reset = torch.rand(case.steps, case.batch, device=device) < 0.02
         self.input = self._sequence(case.inputs)

@@ -39,8 +39,11 @@ PROBLEMS = each_cell_with(
     hidden=53,
 )
 
+# The others add only integer products.
+FLOAT_SETS = [name for name in _native.instruction_sets() if "vnni" not in name and name != "sdot"]
+
 every_plan = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
-every_instruction_set = pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+every_instruction_set = pytest.mark.parametrize("instruction_set", FLOAT_SETS)
 
 
 @every_instruction_set

@@ -94,12 +94,41 @@ void run(int cell, int64_t taken, DType dtype, bool options) {
   tensors.print();
 }
 
+// A quantized layer's output.
+void run_int8(int cell, int64_t batch) {
+  constexpr int64_t inputs = 75, hidden = 46;
+  const Spec spec{cell, DType::float32, 1, inputs, hidden, hidden, false, false, false, false, Precision::int8};
+  const CellTraits traits = traits_of(spec);
+  Tensors tensors;
+  Layer layer{.spec = spec,
+              .sequence = {kSteps, batch, kSteps * batch},
+              .input = tensors.add(spec.dtype, kSteps, batch, inputs, false)};
+  Direction& direction = layer.directions[0];
+  direction.output = tensors.add(spec.dtype, kSteps, batch, hidden, true);
+  std::deque<cpu::PackedMatrix> matrices;
+  std::mt19937 random;
+  for (const Weight which : {kWeightIh, kWeightHh}) {
+    const WeightShape shape = weight_shape(spec, traits, which);
+    std::vector<int8_t> values(shape.size());
+    for (int8_t& value : values) value = int(random() % 255) - 127;
+    const std::vector<float> row_scales(shape.rows, 1e-3f), column_scales(shape.columns, 0.9f);
+    direction.packed[which] = &matrices.emplace_back(
+        cpu::current_instruction_set(),
+        cpu::PackedMatrix::Shape{traits.gates, hidden, shape.columns, traits.link == Link::product},
+        values.data(), row_scales.data(), column_scales.data());
+  }
+  cpu::forward({&layer, 1}, 2);
+  std::printf("dtype 4\n");
+  tensors.print();
+}
+
 }  // namespace
 
 int main() {
   std::printf("%s %s\n", cpu::instruction_sets()[0].name, cpu::has_openmp() ? "threaded" : "single-threaded");
   for (const bool options : {false, true}) {
     cpu::overrides() = {.unit_slices = 2, .packed = !options};
+    for_cells([&](int cell, auto) { run_int8(cell, options ? 1 : kBatch); });
     for (const DType dtype : {DType::float32, DType::float64, DType::bfloat16, DType::float16}) {
       for_cells([&](int cell, auto row) { run(cell, row.options, dtype, options); });
     }

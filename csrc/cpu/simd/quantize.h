@@ -120,14 +120,16 @@ struct Int16Scaling {
     return Floats((254 << 23) - (Words(smaller(largest, splat(0x1p126f))) & 0x7f800000));
   }
 
-  // NaN unless every value is finite.
+  // NaN unless every value is finite. It is cut to 6 bits, or a vector that only grows from step to step would
+  // be rounded the same way each time, and the errors would add up.
   FUSED_INLINE Floats factor() const {
 #ifdef __AVX512F__
     const Floats norm = _mm512_sqrt_ps(squares);
 #else
     const Floats norm = _mm256_sqrt_ps(squares);
 #endif
-    return 32767 / larger(splat(1e-16f), larger(largest, norm * (32767 / 46000.f))) + squares * 0;
+    const Floats most = 32767 / larger(splat(1e-16f), larger(largest, norm * (32767 / 46000.f)));
+    return Floats(Words(most) & 0xfffc0000) + squares * 0;
   }
   FUSED_INLINE Floats spread(int64_t size) const {
     const Floats spread = sizes * sizes / (squares * float(size));
