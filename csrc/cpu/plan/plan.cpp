@@ -121,6 +121,7 @@ class Planner {
                           (operands + kept / 2.0) * kTransposeVector;
     plan.cycles = workload_.steps * (ceil_div(rows, lanes) * vector + blocks * 3 * kStep) +
                   10 * operands * gates_ * hidden;
+    plan.prefetch = double(workload_.steps) * rows * (operands + kept) * size_of(spec_.dtype) > l2_bytes();
     plan.cycles *= (1 + 2 * workload_.training) * spec_.directions / direction_teams;
     if (plan.threads() > 1) plan.cycles += kStartThreads * (1 + 2 * workload_.training);
     return plan;

@@ -51,46 +51,44 @@ void combine(const Rows& to, const Rows& from, const Rows& factor, bool add, int
   });
 }
 
-template <class Real, class Storage>
-void transpose_typed(const Block to, const Block from, int64_t rows, int64_t units) {
-  constexpr int lanes = kLanes<Real>, size = sizeof(Storage);
-  if ((rows == 1 && from.row_stride == size) || (units == 1 && to.row_stride == size))
-    return void(memcpy(to.data, from.data, rows * units * size));
-  // An edge of a few lines is not worth a whole square's shuffles.
-  const auto in_squares = [](int64_t count) {
-    return count % lanes > lanes / 6 ? count : count - count % lanes;
+// Whole squares, and then the two edges in smaller ones: a part of a square would cost as much as all of it.
+template <class Element, int Side>
+void transpose_in_squares(const Block to, const Block from, int64_t rows, int64_t units) {
+  constexpr int size = sizeof(Element), smaller = Side > 4 ? Side / 2 : 1;
+  using Line = typename VectorOf<Element, Side>::type;
+  const int64_t square_rows = rows - rows % Side, square_units = units - units % Side;
+  const auto move_square = [&](int64_t row, int64_t unit) FUSED_LAMBDA {
+    Line square[Side];
+    FUSED_UNROLL
+    for (int i = 0; i < Side; ++i) square[i] = read<Line>(from.at(unit + i) + row * size);
+    transpose(square);
+    FUSED_UNROLL
+    for (int i = 0; i < Side; ++i) write(to.at(row + i) + unit * size, square[i]);
   };
-  const int64_t square_rows = in_squares(rows), square_units = in_squares(units);
-  for (int64_t unit = 0; unit < square_units; unit += lanes) {
-    const int width = lesser(lanes, units - unit);
-    for (int64_t row = 0; row < square_rows; row += lanes) {
-      const int height = lesser(lanes, rows - row);
-      Vec<Real> square[lanes];
-      FUSED_UNROLL
-      for (int i = 0; i < lanes; ++i)
-        square[i] = i < width ? load<Real, Storage>(from.at(unit + i), row, height) : Vec<Real>{};
-      transpose(square);
-      FUSED_UNROLL
-      for (int i = 0; i < lanes; ++i) {
-        if (i < height) store<Storage>(to.at(row + i), unit, square[i], width);
-      }
+  if (rows > units) {  // the longer side is the inner loop
+    for (int64_t unit = 0; unit < square_units; unit += Side) {
+      for (int64_t row = 0; row < square_rows; row += Side) move_square(row, unit);
+    }
+  } else {
+    for (int64_t row = 0; row < square_rows; row += Side) {
+      for (int64_t unit = 0; unit < square_units; unit += Side) move_square(row, unit);
     }
   }
-  const auto move = [&](int64_t row, int64_t unit) FUSED_LAMBDA {
-    write(to.at(row) + unit * size, read<Storage>(from.at(unit) + row * size));
-  };
-  for (int64_t unit = square_units; unit < units; ++unit) {
-    _Pragma("GCC unroll 4") for (int64_t row = 0; row < square_rows; ++row) move(row, unit);
-  }
-  for (int64_t row = square_rows; row < rows; ++row) {
-    _Pragma("GCC unroll 4") for (int64_t unit = 0; unit < units; ++unit) move(row, unit);
+  if constexpr (Side > 1) {
+    if (square_rows > 0 && square_units < units)
+      transpose_in_squares<Element, smaller>(to.from_unit(square_units), from.from_row(square_units), square_rows, units - square_units);
+    if (square_rows < rows)
+      transpose_in_squares<Element, smaller>(to.from_row(square_rows), from.from_unit(square_rows), rows - square_rows, units);
   }
 }
 
 template <class Real>
 void copy_transposed(const Block& to, const Block& from, int64_t rows, int64_t units) {
-  visit_storage<Real>(to.dtype,
-                      [&](auto storage) { transpose_typed<Real, decltype(storage)>(to, from, rows, units); });
+  const int64_t size = size_of(to.dtype);
+  if ((rows == 1 && from.row_stride == size) || (units == 1 && to.row_stride == size))
+    return void(memcpy(to.data, from.data, rows * units * size));
+  size == 2 ? transpose_in_squares<uint16_t, kLanes<Real>>(to, from, rows, units)
+            : transpose_in_squares<Real, kLanes<Real>>(to, from, rows, units);
 }
 
 template <class Real>
