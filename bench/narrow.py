@@ -25,7 +25,7 @@ _LARGEST_ERROR = {"tf32": 3e-3, "bf16": 3e-2, "int8": 0.1}
 
 
 def measure_switch(case: Case, settings: Settings) -> Row:
-    """The variant is the value of fp32_precision. The baseline is our float32; torch.nn gets the better of both."""
+    """The variant is fp32_precision's value. The baseline is our float32; torch.nn gets the better of both."""
     torch.set_num_threads(settings.threads)
     with torch.inference_mode(not case.training):
         work = Workload(case, "cpu")
@@ -66,7 +66,9 @@ def measure_int8(case: Case, settings: Settings) -> Row:
         ways = []
         if "onnxruntime" in settings.peers and case.cell == "lstm":  # it has no int8 GRU
             model = _onnx_int8(work.torch_layer, case)
-            ways = list(runtimes.onnxruntime_ways(case, work.torch_layer, model, work.input.numpy(), settings.threads))
+            ways = list(
+                runtimes.onnxruntime_ways(case, work.torch_layer, model, work.input.numpy(), settings.threads)
+            )
             calls["onnxruntime"] = ways[0]
         return _checked_row(work, calls, settings, ways)
 
@@ -100,7 +102,9 @@ def _onnx_int8(layer: nn.RNNBase, case: Case) -> bytes:
         return made.read_bytes()
 
 
-def _checked_row(work: Workload, calls: dict[str, Call], settings: Settings, onnx_ways: Sequence[Call] = ()) -> Row:
+def _checked_row(
+    work: Workload, calls: dict[str, Call], settings: Settings, onnx_ways: Sequence[Call] = ()
+) -> Row:
     """An error is the worst of the output's and each gradient's, in a call's first run."""
     case, exact = work.case, _in_float64(work)
     errors = {name: _error(call(), exact) for name, call in calls.items() if name != "baseline"}

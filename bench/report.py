@@ -75,7 +75,9 @@ def _kind(suite: str, case: Case) -> str:
         case "tf32" | "bf16":
             return f"{case.mode.title()}, {'H >= 256 and B >= 16' if is_large(case) else 'other shapes'}"
         case "int8":
-            return FRAMES if case.mode == "stream" else "Grid, T=100" if case.group == "grid" else "Other shapes"
+            return (
+                FRAMES if case.mode == "stream" else "Grid, T=100" if case.group == "grid" else "Other shapes"
+            )
         case "bfloat16" if case.steps == 1:
             return "Training over one step"
         case "awkward":

@@ -29,7 +29,9 @@ def onnxruntime_calls(case: Case, layer: nn.RNNBase, x: np.ndarray, threads: int
     return onnxruntime_ways(case, layer, model, x, threads)
 
 
-def onnxruntime_ways(case: Case, layer: nn.RNNBase, model: bytes, x: np.ndarray, threads: int) -> Iterator[Call]:
+def onnxruntime_ways(
+    case: Case, layer: nn.RNNBase, model: bytes, x: np.ndarray, threads: int
+) -> Iterator[Call]:
     for count in _thread_counts(case, threads):
         session = onnxruntime_session(model, count)
         if case.mode == "stream":

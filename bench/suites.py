@@ -83,29 +83,42 @@ def _awkward(shapes: Shapes) -> list[Case]:
     tiny = _square((20, 20000, 1), (50, 1000, 4), (100, 256, 18), (100, 32, 8))
     wide = [Case(cell, *sizes, 20000, 1) for cell in CELLS for sizes in ((20, 16), (1, 64), (100, 1))]
     kinds = {"transposed": transposed, "tiny": tiny, "wide": wide}
-    return [replace(case, variant=kind) for kind, some in kinds.items() for case in shapes.choose(some, MODES)]
+    return [
+        replace(case, variant=kind) for kind, some in kinds.items() for case in shapes.choose(some, MODES)
+    ]
 
 
 def _switch(shapes: Shapes, precision: str) -> list[Case]:
     sizes = [(100, batch, hidden) for hidden in (256, 512, 1024) for batch in (16, 64)]
-    others = _square((100, 1, 512), (100, 16, 64), (100, 16, 128), (1, 64, 512), cells=["lstm"]) + shapes.random()[:12]
-    cases = _square(*sizes, cells=["lstm", "gru"]) + others if precision == "tf32" else _square(*sizes[:4], cells=["lstm"]) + others[:7]
+    others = (
+        _square((100, 1, 512), (100, 16, 64), (100, 16, 128), (1, 64, 512), cells=["lstm"])
+        + shapes.random()[:12]
+    )
+    cases = (
+        _square(*sizes, cells=["lstm", "gru"]) + others
+        if precision == "tf32"
+        else _square(*sizes[:4], cells=["lstm"]) + others[:7]
+    )
     return [replace(case, variant=precision) for case in shapes.choose(cases, MODES)]
 
 
 def _int8(shapes: Shapes) -> list[Case]:
     frames = [case for case in _frames(shapes, "stream") if case.group != "random"]
     sequences = [case for case in _inference(shapes) if not case.variant]
-    return [replace(case, variant="int8") for case in sequences + frames if case.cell != "rnn"]  # as the peers
+    return [
+        replace(case, variant="int8") for case in sequences + frames if case.cell != "rnn"
+    ]  # as the peers
 
 
 def _serving(shapes: Shapes) -> list[Case]:
     sizes = [(1, rows, hidden) for hidden in (64, 256, 1024) for rows in (1, 4, 40)]
     some = shapes.choose(_square(*sizes, cells=["lstm", "gru"]), ["stream"])
     large = shapes.choose([Case("lstm", 1, 1, 768, 768, 2), Case("gru", 1, 1, 300, 500)], ["stream"])
-    return [
-        replace(case, steps=1, directions=1, variant="rows") for case in some
-    ] + [replace(case, steps=1, batch=1, directions=1, variant=holder) for holder in serving.HOLDERS for case in large]
+    return [replace(case, steps=1, directions=1, variant="rows") for case in some] + [
+        replace(case, steps=1, batch=1, directions=1, variant=holder)
+        for holder in serving.HOLDERS
+        for case in large
+    ]
 
 
 def _options(shapes: Shapes) -> list[Case]:
@@ -192,8 +205,24 @@ SUITES = {
         )
         for precision in ("tf32", "bf16")
     },
-    "int8": Suite("int8", _int8, narrow.measure_int8, ("torch", "onnxruntime"), baseline="float32", devices=CPU, dtypes=("float32",)),
-    "serving": Suite("A Stream for many clients", _serving, serving.measure, (), baseline="plain", devices=CPU, dtypes=("float32",)),
+    "int8": Suite(
+        "int8",
+        _int8,
+        narrow.measure_int8,
+        ("torch", "onnxruntime"),
+        baseline="float32",
+        devices=CPU,
+        dtypes=("float32",),
+    ),
+    "serving": Suite(
+        "A Stream for many clients",
+        _serving,
+        serving.measure,
+        (),
+        baseline="plain",
+        devices=CPU,
+        dtypes=("float32",),
+    ),
     "options": Suite("Options", _options, speed.against_plain, baseline="plain", dtypes=("float32",)),
     "memory": Suite("Peak memory", _memory, memory.measure, baseline="output"),
     "growth": Suite("Ten times the length", _growth, _against_a_tenth, (), baseline="linear", devices=CPU),

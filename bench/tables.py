@@ -49,7 +49,11 @@ def _narrow_summary(rows: list[Row]) -> list[str]:
     gains = [1 / row.cost for row in rows]
     ours = statistics.median(row.errors["ours"] for row in rows)
     theirs = [min(row.errors[peer] for peer in row.peers) for row in rows if row.peers]
-    return [f"{mean_ratio(gains)} ({min(gains):.2f})", _error(ours), _error(statistics.median(theirs) if theirs else None)]
+    return [
+        f"{mean_ratio(gains)} ({min(gains):.2f})",
+        _error(ours),
+        _error(statistics.median(theirs) if theirs else None),
+    ]
 
 
 def mean_ratio(ratios: list[float]) -> str:

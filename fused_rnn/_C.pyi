@@ -38,10 +38,27 @@ def read_attributes(getattr: Any, store: str, module: Any, names: Sequence[str],
 def are_same(one: Sequence[Any], other: Sequence[Any], /) -> bool: ...
 def saved_row(spec: Spec, recompute: bool, is_cuda: bool, /) -> dict[str, Any]: ...
 def plan(
-    spec: Spec, steps: int, batch: int, tokens: int, training: bool, threads: int, packed: PackedMatrix | None = None, plain: bool = True, /
+    spec: Spec,
+    steps: int,
+    batch: int,
+    tokens: int,
+    training: bool,
+    threads: int,
+    packed: PackedMatrix | None = None,
+    plain: bool = True,
+    /,
 ) -> dict[str, Any]: ...
 def wavefront(
-    spec: Spec, steps: int, batch: int, tokens: int, training: bool, threads: int, layers: int, packed: PackedMatrix | None = None, plain: bool = True, /
+    spec: Spec,
+    steps: int,
+    batch: int,
+    tokens: int,
+    training: bool,
+    threads: int,
+    layers: int,
+    packed: PackedMatrix | None = None,
+    plain: bool = True,
+    /,
 ) -> tuple[list[int], int, list[dict[str, Any]]]: ...
 def instruction_sets() -> list[str]: ...
 def set_overrides(instruction_set: int, /, *fields: int | None) -> None: ...

@@ -117,7 +117,9 @@ class FusedModule(nn.Module):
         return changed | {"quantized": True} if is_quantized else changed
 
     def _lacking_in_torch(self) -> list[str]:
-        lacking = [name for name in self._changed_options() if name not in OPTIONS or OPTIONS[name].changes_results]
+        lacking = [
+            name for name in self._changed_options() if name not in OPTIONS or OPTIONS[name].changes_results
+        ]
         return lacking if lacking or isinstance(self, _NAMESAKES) else ["its cell"]
 
     def reset_parameters(self) -> None:

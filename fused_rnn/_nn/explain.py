@@ -46,16 +46,24 @@ def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
     if batch == 0 or device.type == "meta":
         return f"{lines[0]}\nNo kernel runs: there is nothing to compute."
 
-    drops = layer.training and getattr(layer, "recurrent_dropout", 0)
+    drops = layer.training and getattr(layer, "recurrent_dropout", False)
     is_plain = not (call.zoneout or drops or (training and call.flags & schema.RECOMPUTE))
     traits = getattr(call.weights[1], "packed", None), is_plain
     for index in range(min(call.layers(), 2)):  # the layers above the first are all alike
         spec = spec_of(call.cell, call.flags, call.input.dtype, *call.layer(index, call.input).sizes())
         if device.type == "cpu" and index == 0:
             threads = torch.get_num_threads()
-            thread_of, window, plans = _C.wavefront(spec, steps, batch, tokens, training, threads, call.layers(), *traits)
+            thread_of, window, plans = _C.wavefront(
+                spec, steps, batch, tokens, training, threads, call.layers(), *traits
+            )
             if thread_of:
-                return "\n".join([lines[0], *_wavefront_plan(thread_of, window), *(f"  layer {k}'s {_products(call, plan)}" for k, plan in enumerate(plans[:2]))])
+                return "\n".join(
+                    [
+                        lines[0],
+                        *_wavefront_plan(thread_of, window),
+                        *(f"  layer {k}'s {_products(call, plan)}" for k, plan in enumerate(plans[:2])),
+                    ]
+                )
         many = index == 1 and call.layers() > 2
         lines.append(f"Layers 1 to {call.layers() - 1}:" if many else f"Layer {index}:")
         if device.type == "cuda":
@@ -105,7 +113,10 @@ def _products(call: Call, plan: dict[str, Any]) -> str:
 
 
 def _cpu_plan(call: Call, workload: tuple[Any, int, int, int, bool], traits: tuple[Any, bool]) -> list[str]:
-    """The workload is a Spec, steps, batch, tokens and whether it trains. The traits are any packed weights, and whether it has no option that each row heeds."""
+    """The workload is a Spec, steps, batch, tokens and whether it trains.
+
+    The traits are any packed weights, and whether it is free of zoneout, recurrent dropout and recomputation.
+    """
     allowed = torch.get_num_threads()
     plan = _C.plan(*workload, allowed, *traits)
     splits = {
@@ -134,7 +145,10 @@ def _cpu_plan(call: Call, workload: tuple[Any, int, int, int, bool], traits: tup
         f"threads: {threads} of {allowed}: {why}",
     ]
     if plan["across_batch"]:
-        return [*lines, f"vectors: across {plan['block_rows']} rows at a time, since the units would not fill them"]
+        return [
+            *lines,
+            f"vectors: across {plan['block_rows']} rows at a time, since the units would not fill them",
+        ]
     return [
         *lines,
         f"input weights: {packing[plan['pack_input']]}",

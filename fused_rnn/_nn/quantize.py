@@ -20,10 +20,10 @@ _SUFFIXES = ("_int8", "_row_scales", "_column_scales")
 
 
 def quantize(model: _Model) -> _Model:
-    """Makes every LSTM, GRU, RNN and cell in `model` an int8 one for inference, in place, and returns `model`.
+    """Gives every LSTM, GRU, RNN and cell in `model` int8 weights, in place, and returns `model`.
 
-    They may be this package's or torch.nn's, and `model` may itself be one. They then take and return
-    float32 on the CPU, with every option. No calibration data is needed.
+    They may be this package's or torch.nn's, and `model` may itself be one. They then serve only
+    inference, in float32 on the CPU, with every option. No calibration data is needed.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
@@ -86,7 +86,9 @@ def _matrices(layer: nn.Module) -> dict[str, PackedWeight]:
 # Pickled layers name these two hooks, so they must stay in this module.
 def _save_matrices(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     for name, matrix in _matrices(layer).items():
-        state.update({prefix + name + suffix: part for suffix, part in zip(_SUFFIXES, matrix.parts(), strict=True)})
+        state.update(
+            {prefix + name + suffix: part for suffix, part in zip(_SUFFIXES, matrix.parts(), strict=True)}
+        )
 
 
 def _load_matrices(

@@ -55,7 +55,9 @@ def what_a_call_adds(layer: Any) -> str:
         return "its own permute_hidden"
     if _hooks(layer.register_forward_hook):
         return "a forward hook"
-    has_others = any(not isinstance(hook, _WeightHook) for hook in _hooks(layer.register_forward_pre_hook).values())
+    has_others = any(
+        not isinstance(hook, _WeightHook) for hook in _hooks(layer.register_forward_pre_hook).values()
+    )
     return "a forward pre-hook" if has_others else ""
 
 

@@ -56,7 +56,9 @@ class Stream:
         self._layer_dtype = call.weights[0].dtype
         if isinstance(call.weights[0], PackedWeight) and precision not in ("float32", "int8"):
             raise ValueError(f"a quantized layer streams in int8, so precision cannot be {precision!r}")
-        dtype = torch.promote_types(self._layer_dtype, torch.float32) if precision == "float32" else torch.float32
+        dtype = (
+            torch.promote_types(self._layer_dtype, torch.float32) if precision == "float32" else torch.float32
+        )
         self._is_cell = bool(call.flags & schema.SINGLE_STEP)
         self._options = call.cell, call.flags & ~(schema.SINGLE_STEP | schema.RECOMPUTE), call.zoneout
         with torch.inference_mode(False), torch.no_grad():  # or the state could be set only in that mode
@@ -76,7 +78,7 @@ class Stream:
     def __call__(self, frame: Frame, rows: Any = None) -> Frame:
         """Takes (B, I), or (T, B, I) whatever the layer's `batch_first`, and returns the layer's output.
 
-        With `rows`, distinct row numbers or a boolean mask, only those step, and `frame` has one row for each.
+        With `rows`, distinct row numbers or a boolean mask, only those step, and `frame` has a row for each.
         """
         is_usual = type(frame) is np.ndarray or not (is_watched(frame) or is_tracing() or is_transformed())
         output = _C.step_stream(self._native, frame, rows) if is_usual else None
@@ -113,7 +115,9 @@ class Stream:
         # Through NumPy, so that no mode sees the kernels allocate.
         plain = torch.empty(frame.shape, dtype=h.dtype, device="cpu")
         plain.copy_(check_storage(frame, "the frame").detach().to_dense())
-        return torch.from_numpy(_C.step_stream(self._native, plain.numpy(), numbers)).to(frame.dtype, copy=True)
+        return torch.from_numpy(_C.step_stream(self._native, plain.numpy(), numbers)).to(
+            frame.dtype, copy=True
+        )
 
     @property
     def state(self) -> State:
@@ -175,7 +179,9 @@ class Stream:
         return state | {"_weights": tuple(_copies(self._weights)), "_state": _copies(self._state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _weights=tuple(_copies(state["_weights"])), _state=_copies(state["_state"]))
+        self.__dict__.update(
+            state, _weights=tuple(_copies(state["_weights"])), _state=_copies(state["_state"])
+        )
         cell, flags, _ = self._options
         if isinstance(first := self._weights[0], Tensor) and first.dtype != torch.bfloat16:  # an older pickle
             stems = Call(first, self._weights, cell, flags).stems()

@@ -64,7 +64,9 @@ class Call(NamedTuple):
 
     def stems(self) -> list[str]:
         """One for each weight."""
-        return [weight.stem for weight in weights_of(self.cell, self.flags)] * self.layers() * self.directions()
+        return (
+            [weight.stem for weight in weights_of(self.cell, self.flags)] * self.layers() * self.directions()
+        )
 
     def named_weights(self) -> list[dict[str, Tensor]]:
         """The weights by stem, for each layer and direction."""

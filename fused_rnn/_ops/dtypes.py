@@ -25,7 +25,8 @@ def with_precision(call: Call) -> Call:
         flag = CPU_PRECISIONS.get(_torch.cpu_rnn_precision(), 0)
     else:
         flag = ALLOW_TF32 if call.input.is_cuda and allows_tf32() else 0
-    return Call(*call[:3], call.flags | flag, *call[4:]) if flag else call  # twice as quick as _replace
+    input, weights, cell, flags, *rest = call
+    return Call(input, weights, cell, flags | flag, *rest) if flag else call  # type: ignore[arg-type]
 
 
 def autocast(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:

@@ -41,7 +41,9 @@ def _convert_and_run(call: Call) -> list[Tensor]:
         if not isinstance(tensor, Tensor):
             return tensor
         is_cast = autocast_dtype(tensor) is not None and tensor.dtype in (torch.bfloat16, torch.float16)
-        fresh = torch.empty(tensor.shape, dtype=torch.float32 if is_cast else tensor.dtype, device=tensor.device)
+        fresh = torch.empty(
+            tensor.shape, dtype=torch.float32 if is_cast else tensor.dtype, device=tensor.device
+        )
         return fresh.copy_(check_storage(tensor).to_dense()).as_subclass(Tensor)
 
     call = Call._make(map(plain, call)).map_state(plain)._replace(weights=list(map(plain, call.weights)))

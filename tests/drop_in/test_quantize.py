@@ -53,7 +53,12 @@ def assert_near_float64(problem, **plan):
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 @pytest.mark.parametrize("plan", PLANS, ids=str)
 def test_every_option(plan, instruction_set):
-    features = ["no_state no_bias batch_first", "packed bidirectional", "dropout strided return_states", ALL_OPTIONS]
+    features = [
+        "no_state no_bias batch_first",
+        "packed bidirectional",
+        "dropout strided return_states",
+        ALL_OPTIONS,
+    ]
     for problem in each_cell_with(features, steps=7, batch=9, hidden=46):
         assert_near_float64(problem, instruction_set=instruction_set, **plan)
 
@@ -162,7 +167,9 @@ def test_copies_and_checkpoints(duplicate):
 def test_the_checkpoint_is_as_documented_and_small():
     layer = LSTM(100, 150, 2)
     state = quantized(layer).state_dict()
-    values, rows, columns = (state[f"weight_hh_l1_{part}"] for part in ("int8", "row_scales", "column_scales"))
+    values, rows, columns = (
+        state[f"weight_hh_l1_{part}"] for part in ("int8", "row_scales", "column_scales")
+    )
     assert values.dtype == torch.int8 and values.abs().amax(1).eq(127).all()
     assert relative_error(values * rows[:, None] * columns, layer.weight_hh_l1) < 0.005
     size = sum(weight.nbytes for weight in layer.parameters())
@@ -216,12 +223,19 @@ def test_derived_weights_are_taken_as_they_are(wrap):
     quantize(nn.GRU(7, 20)).load_state_dict(layer.state_dict())
 
 
+@pytest.mark.parametrize("allow_rnn", [False, True])
+def test_a_compiled_model_runs_them_between_its_graphs(allow_rnn):
+    model = quantize(Model())
+    with torch._dynamo.config.patch(allow_rnn=allow_rnn), torch.no_grad():
+        torch.compiler.reset()
+        assert_same_bits(torch.compile(model, backend="eager")(TOKENS), model(TOKENS))
+
+
 def test_the_usual_ways_to_call():
     layer, input = LSTM(7, 20, batch_first=True), torch.randn(3, 5, 7)
     small = quantized(layer)
     wanted = small(input)[0]
     torch.testing.assert_close(small(input[1])[0], wanted[1])
-    assert_same_bits(torch.compile(lambda x: 2 * small(x)[0], backend="eager")(input), 2 * wanted)
     assert_same_bits(small(input[:0]), layer(input[:0]))
     with torch.inference_mode(), torch.profiler.profile():
         assert_same_bits(quantized(layer)(input)[0], wanted)
@@ -236,9 +250,17 @@ def test_the_usual_ways_to_call():
     [
         (lambda layer: layer(torch.zeros(2, 1, 4)), RuntimeError, "Expected 3, got 4"),
         (lambda layer: layer(torch.zeros(2, 1, 3).double()), ValueError, "dtype"),
-        (lambda layer: layer(torch.zeros(2, 1, 3), torch.zeros(1, 2, 4)), RuntimeError, "Expected hidden size"),
+        (
+            lambda layer: layer(torch.zeros(2, 1, 3), torch.zeros(1, 2, 4)),
+            RuntimeError,
+            "Expected hidden size",
+        ),
         (lambda layer: layer(torch.zeros(2, 1, 3), lengths=[3]), ValueError, "lengths"),
-        (lambda layer: torch.jit.trace(lambda x: layer(x), torch.zeros(2, 1, 3)), RuntimeError, "cannot be traced"),
+        (
+            lambda layer: torch.jit.trace(lambda x: layer(x), torch.zeros(2, 1, 3)),
+            RuntimeError,
+            "cannot be traced",
+        ),
         (lambda layer: torch.export.export(layer, (torch.zeros(2, 1, 3),)), RuntimeError, "cannot be traced"),
         (lambda layer: torch.vmap(layer)(torch.zeros(2, 1, 3)), RuntimeError, "cannot be traced"),
         (torch.jit.script, RuntimeError, "quantized"),

@@ -23,7 +23,9 @@ PLANS = [
 @pytest.mark.parametrize("dtype", DTYPES[:3], ids=dtype_name)
 @pytest.mark.parametrize("plan", PLANS, ids=str)
 def test_transposed_weights(plan, dtype):
-    for problem in each_cell_with(["transposed no_state", f"transposed {ALL_OPTIONS}"], steps=5, inputs=70, hidden=37):
+    for problem in each_cell_with(
+        ["transposed no_state", f"transposed {ALL_OPTIONS}"], steps=5, inputs=70, hidden=37
+    ):
         assert_accurate(problem.using(dtype=dtype), plan=plan)
 
 
@@ -86,7 +88,9 @@ def test_vectors_across_the_batch(batch, inputs, hidden, plan, instruction_set):
         pytest.skip(f"needs {instruction_set}")
     for index, problem in enumerate(each_cell_with(TINY, steps=6, batch=batch, inputs=inputs, hidden=hidden)):
         dtype = DTYPES[index % 2 * (hidden > 1)]
-        assert_accurate(problem.using(dtype=dtype), plan=plan | {"instruction_set": instruction_set, "across_batch": True})
+        assert_accurate(
+            problem.using(dtype=dtype), plan=plan | {"instruction_set": instruction_set, "across_batch": True}
+        )
 
 
 def test_the_planner_takes_tiny_layers_across_the_batch_unless_an_option_forbids_it():
@@ -119,6 +123,7 @@ def test_across_the_batch_a_nan_stays_in_its_row():
 @pytest.mark.parametrize(("cell", "hidden"), [("rnn_tanh", 1), ("lstm", 2), ("gru", 7)])
 def test_a_very_wide_input(cell, hidden):
     assert_accurate(Problem(cell, steps=9, batch=5, inputs=9001, hidden=hidden))
+    assert_accurate(Problem(cell, frozenset(["bidirectional"]), 2, 9, 2100, hidden), plan={"chunk_steps": 1})
 
 
 @pytest.mark.parametrize("dtype", DTYPES[2:], ids=dtype_name)

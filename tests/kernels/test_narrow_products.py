@@ -50,7 +50,11 @@ def assert_within_twice(problem, precision, **plan):
 PROBLEMS = [
     problem
     for problem in each_cell_with(
-        ["no_state strided", "packed bidirectional recompute transposed", ALL_OPTIONS], steps=9, batch=13, inputs=67, hidden=83
+        ["no_state strided", "packed bidirectional recompute transposed", ALL_OPTIONS],
+        steps=9,
+        batch=13,
+        inputs=67,
+        hidden=83,
     )
     if problem.cell != "rnn_relu"  # one slope that flips outweighs all rounding: its test has other data
 ]
@@ -133,7 +137,9 @@ def test_tf32_keeps_each_step_of_a_vanishing_gradient(allow):
 def test_tf32_with_a_relu_state_that_grows(allow):
     allow("tf32")
     layer = fused_rnn.RNN(64, 96, nonlinearity="relu")
-    tensors = {name: value.abs() for name, value in hostile.tensors_for(layer, hostile.ordinary, 25, 4).items()}
+    tensors = {
+        name: value.abs() for name, value in hostile.tensors_for(layer, hostile.ordinary, 25, 4).items()
+    }
     exact, errors = errors_on(layer, tensors)
     assert exact["output"].max() > 1e15
     for tensor, (ours, tf32) in errors.items():
@@ -171,7 +177,9 @@ def test_the_switch_rounds_only_where_it_gains_and_explain_says_so(precision, al
     operands = "bfloat16" if precision == "bf16" and "bf16" in _native.active_instruction_set() else "int16"
     assert f"products: {operands}" in fused_rnn.explain(*large)
     assert "products: float32, since narrower" in fused_rnn.explain(*small)
-    assert 2e-5 < relative_error(large[0](large[1])[0], large[0].double()(double[1])[0]) < 2 ** -BITS[precision]
+    assert (
+        2e-5 < relative_error(large[0](large[1])[0], large[0].double()(double[1])[0]) < 2 ** -BITS[precision]
+    )
     assert_same_bits([outcome(*small), outcome(*double)], before[1:])
     allow("ieee")
     assert_same_bits(outcome(large[0].float(), large[1]), before[0])

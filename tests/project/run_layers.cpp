@@ -97,7 +97,8 @@ void run(int cell, int64_t taken, DType dtype, bool options) {
 // A quantized layer's output.
 void run_int8(int cell, int64_t batch) {
   constexpr int64_t inputs = 75, hidden = 46;
-  const Spec spec{cell, DType::float32, 1, inputs, hidden, hidden, false, false, false, false, Precision::int8};
+  const Spec spec{cell,  DType::float32, 1,     inputs, hidden,         hidden,
+                  false, false,          false, false,  Precision::int8};
   const CellTraits traits = traits_of(spec);
   Tensors tensors;
   Layer layer{.spec = spec,

@@ -79,7 +79,9 @@ def test_the_language_model_under_torchrun_matches_one_process(example, monkeypa
     assert run.stdout.count("Sample:") == 1
 
 
-def test_the_language_model_follows_the_float32_curve_in_tf32_and_keeps_its_loss_in_int8(example, set_precision):
+def test_the_language_model_follows_the_float32_curve_in_tf32_and_keeps_its_loss_in_int8(
+    example, set_precision
+):
     arguments = [*SMALL_MODEL, "--hidden", 128, "--steps", 150, "--int8"]
     plain = example("language_model.py", *arguments)
     set_precision(torch.backends.mkldnn.rnn, "ieee")  # to undo the script's setting afterwards

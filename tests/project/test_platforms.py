@@ -14,7 +14,7 @@ from fused_rnn import _native
 
 ROOT = Path(__file__).parents[2]
 WITH_OPENMP = ["-Wl,--no-as-needed", "-lgomp"]
-# By DType, and then int8. In 16 bits or 8, a last-place difference before rounding can move a value by a whole step.
+# By DType, and then int8. A last-place difference before rounding can move a value by a whole step.
 TOLERANCES = [1e-5, 1e-13, 2**-8, 2**-11, 2**-9]
 
 pytestmark = [
@@ -34,16 +34,21 @@ def output_of(*command, **options):
 
 
 def build_layers(compiler, folder, flags):
-    """With the portable kernels, which the rest of the suite holds to the reference here, and any for `sdot`."""
+    """With the portable kernels, which the rest of the suite holds to the reference here, and `sdot`'s."""
     only_portable = [f"-D{name}_kernels=portable_kernels" for name in ("avx2", "avx512", "avx512_bf16")]
-    only_portable += [f"-D{name}_integers=portable_integers" for name in ("avx2", "avx_vnni", "avx512", "avx512_vnni")]
+    only_portable += [
+        f"-D{name}_integers=portable_integers" for name in ("avx2", "avx_vnni", "avx512", "avx512_vnni")
+    ]
     cpu = ROOT / "csrc/cpu"
     sources = [
         ROOT / "tests/project/run_layers.cpp",
         *(path for path in cpu.rglob("*.cpp") if path.parent.name != "isa"),
         cpu / "isa/portable.cpp",
     ]
-    command, program = [compiler, "-std=c++20", "-O3", f"-I{ROOT}/csrc", *only_portable], folder / "run_layers"
+    command, program = (
+        [compiler, "-std=c++20", "-O3", f"-I{ROOT}/csrc", *only_portable],
+        folder / "run_layers",
+    )
     if "aarch64" in compiler:
         sources.append(folder / "sdot.o")
         output_of(*command, "-march=armv8.2-a+dotprod", "-c", cpu / "isa/sdot.cpp", "-o", sources[-1])
@@ -58,7 +63,9 @@ def test_aarch64_agrees_with_x86_and_x86_runs_without_openmp(tmp_path):
     assert here[0].endswith(" single-threaded")
     assert len(here) > 400
     for processor, instruction_set in (("cortex-a72", "portable"), ("neoverse-n1", "sdot")):
-        there = output_of("qemu-aarch64", "-cpu", processor, "-L", "/usr/aarch64-linux-gnu", program).splitlines()
+        there = output_of(
+            "qemu-aarch64", "-cpu", processor, "-L", "/usr/aarch64-linux-gnu", program
+        ).splitlines()
         assert there[0] == f"{instruction_set} threaded"
         assert_same_lines(here[1:], there[1:])
 

@@ -50,7 +50,10 @@ def test_a_stream():
 
 def test_a_quantized_layer_and_its_stream():
     """Another processor may round an activation to the next of its 256 steps."""
-    stored, fresh = load("int8", "lstm"), fused_rnn.quantize(fused_rnn.LSTM(3, 5, 2, proj_size=4, peephole=True))
+    stored, fresh = (
+        load("int8", "lstm"),
+        fused_rnn.quantize(fused_rnn.LSTM(3, 5, 2, proj_size=4, peephole=True)),
+    )
     fresh.load_state_dict(torch.load(SAMPLES / "int8" / "state_dict.pt"))
     torch.testing.assert_close(stored["module"].state_dict(), fresh.state_dict(), rtol=0, atol=0)
     for output in (fresh(INPUT)[0], stored["module"](INPUT)[0], stored["stream"](INPUT)):

@@ -94,14 +94,9 @@ Stage AcrossBatchWorker::stage_at(const Block& operands) const {
           .next_c = c};
 }
 
-// A step's records, or its rows of two tensors that are shaped as the input and the output.
-Lookahead AcrossBatchWorker::look_ahead(int64_t step, const Timeline& input, const Timeline& output) const {
-  Lookahead lookahead;
-  if (!job_.plan.prefetch || step < 0 || step >= sequence_.steps) return lookahead;
-  if (!input) look_at_records(lookahead, time(step));
-  look_at(lookahead, input.at(time(step)), rows_, spec_.input_size);
-  look_at(lookahead, output.at(time(step)), rows_, hidden_);
-  return lookahead;
+// Starts to fetch what a transposition is about to touch, in an order that the hardware cannot foresee.
+void AcrossBatchWorker::claim(const Rows& rows, int64_t units) const {
+  if (rows && rows.block.row_stride == units * size_of(real_)) lanes_.claim(rows, 1, rows_ * units);
 }
 
 void AcrossBatchWorker::forward_block() {
@@ -114,9 +109,11 @@ void AcrossBatchWorker::forward_block() {
   for (int64_t step = 0; step < sequence_.steps; ++step) {
     const int64_t t = time(step);
     load(operands_, input_at(t), spec_.input_size);
-    const Lookahead ahead[] = {look_ahead(step + 1, input_, output), look_ahead(step)};
-    for (Side& side : sides_)
-      side.right.multiply({.c = side.gates, .a = side.weights, .rows = gate_rows_, .lookahead = ahead + (&side - sides_)});
+    if (job_.plan.prefetch || job_.plan.threads() > 1) {
+      claim(output.at(t), hidden_);
+      if (stage.kept) claim(saved_records(t), job_.record.size);
+    }
+    for (Side& side : sides_) side.right.multiply({.c = side.gates, .a = side.weights, .rows = gate_rows_});
     if (stage.kept) store(saved_records(t), stage.h, state_rows);
     job_.stages.first(stage, hidden_, rows_);
     if (stage.kept) store(saved_records(t).from_unit(state_rows), stage.kept, job_.record.size - state_rows);
@@ -161,7 +158,7 @@ void AcrossBatchWorker::retreat(int64_t step, int64_t token) {
                                         .e_sum = ignored_sums_};
   load(operands, input_at(t), spec_.input_size);
   load(u.h, saved_records(t), job_.record.size);
-  if (job_.plan.prefetch && step > 0) lanes_.claim(saved_records(time(step - 1)), 1, rows_ * job_.record.size);
+  if (job_.plan.prefetch && step > 0) claim(saved_records(time(step - 1)), job_.record.size);
   job_.stages.first_backward(u, d, hidden_, rows_);
 
   const auto pull_back = [&](Side& side, const Block& result, bool accumulate) {

@@ -30,9 +30,9 @@ class AcrossBatchWorker : private Worker {
   void load_weights(Side& side) const;
   void load(const Block& to, const Rows& from, int64_t units) const;
   void store(const Rows& to, const Block& from, int64_t units) const;
+  void claim(const Rows& rows, int64_t units) const;
   Stage stage_at(const Block& operands) const;
 
-  Lookahead look_ahead(int64_t step, const Timeline& input = {}, const Timeline& output = {}) const;
   void forward_block();
   void backward_block();
   void retreat(int64_t step, int64_t token);

@@ -76,6 +76,10 @@ void BackwardWorker::finish_chunk(const Chunk& chunk) {
 }
 
 void BackwardWorker::write_input_gradient(const Chunk& chunk) {
+  if (inputs_.size > kWideInput && chunk.end == chunk.begin + 1 && !job_.order.ragged() &&
+      spec_.dtype == real_ && !targets_->adds_to_input)
+    return input_weights_.multiply(
+        {.c = d_input_.at(time(chunk.begin)).block, .a = d_a_, .rows = chunk.tokens});
   input_weights_.multiply({.c = d_x_, .a = d_a_, .rows = chunk.tokens});
 
   Block d_x = d_x_;

@@ -99,6 +99,8 @@ class Planner {
     return plan;
   }
 
+  int64_t lanes() const { return kernels_.lanes; }
+
   bool allows_across_batch() const {
     return workload_.plain && !workload_.packed && workload_.tokens == workload_.steps * workload_.batch &&
            spec_.dtype == real_of(spec_.dtype) && !(spec_.options() & ~kBias) && traits_.link == Link::none &&
@@ -136,7 +138,7 @@ class Planner {
                      : weight_bytes > l2_bytes() / 2             ? 256
                                                                  : 64;
     // A few units on a very wide input: it is the chunk's inputs that would leave the cache.
-    if (workload_.training && columns <= 2 * kernels_.lanes && spec_.input_size > 2048)
+    if (workload_.training && columns <= 2 * kernels_.lanes && spec_.input_size > kWideInput)
       tokens = std::clamp<int64_t>(l2_bytes() / 8 / spec_.input_size, 8, 64);
     const int64_t steps = ceil_div(tokens, rows);
     return steps <= 2 ? steps : steps <= 5 ? 4 : round_up(steps - 2, kCheckpointSteps);
@@ -262,7 +264,9 @@ Plan make_plan(const Workload& workload, Threads threads) {
       }
     }
   }
-  const bool is_tiny = workload.spec.hidden_size < 32 && workload.batch >= 16 && workload.tokens >= 1024;
+  // With more units the transpositions cost what the full vectors gain, and in training the records' do too.
+  const bool is_tiny = workload.spec.hidden_size * (workload.training ? 4 : 2) <= planner.lanes() &&
+                       workload.batch >= 16 && workload.tokens >= 1024;
   if (!forced.across_batch.value_or(is_tiny) || !planner.allows_across_batch()) return best;
   Plan across = planner.across_batch(1, 1);
   for (int direction_teams = 1; direction_teams <= std::min(directions, most); ++direction_teams) {

@@ -93,5 +93,7 @@ Wavefront plan_wavefront(const Workload& workload, int64_t layers, Threads threa
 constexpr int64_t kSliceUnits = 16;
 // A product with no more columns than this is bound by reading its left operand.
 constexpr int64_t kFewColumns = 8;
+// A few dozen inputs of more than this width fill the second cache.
+constexpr int64_t kWideInput = 2048;
 
 }  // namespace fused_rnn::cpu

@@ -76,9 +76,11 @@ void transpose_in_squares(const Block to, const Block from, int64_t rows, int64_
   }
   if constexpr (Side > 1) {
     if (square_rows > 0 && square_units < units)
-      transpose_in_squares<Element, smaller>(to.from_unit(square_units), from.from_row(square_units), square_rows, units - square_units);
+      transpose_in_squares<Element, smaller>(to.from_unit(square_units), from.from_row(square_units),
+                                             square_rows, units - square_units);
     if (square_rows < rows)
-      transpose_in_squares<Element, smaller>(to.from_row(square_rows), from.from_unit(square_rows), rows - square_rows, units);
+      transpose_in_squares<Element, smaller>(to.from_row(square_rows), from.from_unit(square_rows),
+                                             rows - square_rows, units);
   }
 }
 

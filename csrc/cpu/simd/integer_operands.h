@@ -93,7 +93,7 @@ struct Int8Operands {
 #else
   static constexpr int lowest = -128, temporaries = 3, instructions = 8;
   static FUSED_INLINE Integers multiply_add(Integers sum, Integers a, Integers b) {
-    using Unsigned = VectorOf<uint16_t, 2 * kLanes<float> >::type;
+    using Unsigned = VectorOf<uint16_t, 2 * kLanes<float>>::type;
     const auto even = [](Integers x) FUSED_LAMBDA { return Shorts(Unsigned(x) << 8) >> 8; };
     const auto pairs = Integers(even(a) * even(b) + (Shorts(a) >> 8) * (Shorts(b) >> 8));
     return sum + (Integers(Words(pairs) << 16) >> 16) + (pairs >> 16);

@@ -120,8 +120,8 @@ struct Int16Scaling {
     return Floats((254 << 23) - (Words(smaller(largest, splat(0x1p126f))) & 0x7f800000));
   }
 
-  // NaN unless every value is finite. It is cut to 6 bits, or a vector that only grows from step to step would
-  // be rounded the same way each time, and the errors would add up.
+  // NaN unless every value is finite. It is cut to 6 bits, or a vector that only grows from step to step
+  // would be rounded the same way each time, and the errors would add up.
   FUSED_INLINE Floats factor() const {
 #ifdef __AVX512F__
     const Floats norm = _mm512_sqrt_ps(squares);
