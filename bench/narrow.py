@@ -25,7 +25,7 @@ _LARGEST_ERROR = {"tf32": 3e-3, "bf16": 3e-2, "int8": 0.1}
 
 
 def measure_switch(case: Case, settings: Settings) -> Row:
-    """The variant is fp32_precision's value. The baseline is our float32; torch.nn gets the better of both."""
+    """The variant is the switch's value. The baseline is our float32; torch.nn gets the better of both."""
     torch.set_num_threads(settings.threads)
     with torch.inference_mode(not case.training):
         work = Workload(case, "cpu")

@@ -20,7 +20,7 @@ constexpr double kRoundVector = 4, kRoundBlock = 60, kTransposeVector = 6;
 constexpr int64_t kMostBlockRows = 96;
 // A narrow product must promise this share of float32's time. A short row has too few values to show an
 // outlier.
-constexpr double kWorthRounding = 0.85, kShortestInt16Depth = 48;
+constexpr double kWorthRounding = 0.9, kShortestInt16Depth = 48;
 
 double l2_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -76,6 +76,8 @@ class Planner {
         products({double(spec_.input_size), double(columns), tokens, chunks, threads}, plan.input) +
         products({depth, double(columns), tokens, steps, threads}, plan.recurrent) +
         tokens * (gates_ + 1) * ceil_div(units, kernels_.lanes) * kActivation + steps * kStep;
+    if (in_bfloat16_)
+      cycles += tokens * (spec_.input_size + depth) / kernels_.lanes * kRoundVector / 2 + steps * kStep;
     const double meetings =
         steps * (1 + spec_.projection + 2 * spec_.layer_norm + (traits_.link == Link::product));
     const double shared_lines =
@@ -172,13 +174,15 @@ class Planner {
     if (workload_.packed) return packing = Packing::beforehand, overlapped(arithmetic, uses * reading);
     const bool once = uses == 1 && bytes > 2 * l2_bytes();
     // Both the source and the copy pass through the cache.
-    const double through_cache = once ? 0 : 0.5 * reread_cycles(2 * bytes, threads);
-    const double packed = overlapped(arithmetic, uses * reading) + (bytes / 24 + through_cache);
+    const double source = in_bfloat16_ ? 2 * bytes : bytes;
+    const double through_cache = once ? 0 : 0.5 * reread_cycles(source + bytes, threads);
+    const double packed = overlapped(arithmetic, uses * reading) + (source / 24 + through_cache);
     // In place, each result costs a sum across lanes, and the reads are several streams in place of one.
     // Nor is a vector's spare room paid for, which counts where a few columns are very deep.
     const int64_t used = round_up(gates_ * spec_.hidden_size, 4);
     const double share = used <= kFewColumns && depth >= 256 ? used / columns : 1;
-    const double lying = share * overlapped(1.12 * arithmetic + 0.9 * tokens * columns, 1.3 * uses * reading);
+    const double lying = share * overlapped(1.12 * arithmetic + 0.9 * tokens * columns,
+                                            1.3 * uses * reread_cycles(source, threads));
     const bool pack = forced_.packed.value_or(packed < lying && !workload_.narrow_weights);
     packing = !pack ? Packing::none : once ? Packing::by_panel : Packing::whole;
     return pack ? packed : lying;
@@ -191,9 +195,11 @@ class Planner {
     const double reading = reread_cycles(depth * columns * 4 / integers_->per_word, threads);
     const double rounding_a_row = kRoundVector * depth / lanes + kRoundBlock * blocks;
     // Backward, it is the adjoints that are rounded: a row of all the gates, for each of its two products.
-    const double rounding = tokens * (rounding_a_row + workload_.training * kRoundVector * columns / lanes);
+    const double rounding =
+        tokens * (rounding_a_row + workload_.training * kRoundVector / 2 * columns / lanes);
     const double packing =
-        workload_.packed ? 0 : columns * 2 * rounding_a_row + 2 * reread_cycles(4 * depth * columns, threads);
+        workload_.packed ? 0
+                         : columns * 1.5 * rounding_a_row + 1.5 * reread_cycles(4 * depth * columns, threads);
     return overlapped(arithmetic, uses * reading) + rounding + uses * kRoundBlock + packing;
   }
 
