@@ -46,7 +46,7 @@ def _convert_and_run(call: Call) -> list[Tensor]:
         )
         return fresh.copy_(check_storage(tensor).to_dense()).as_subclass(Tensor)
 
-    call = Call._make(map(plain, call)).map_state(plain)._replace(weights=list(map(plain, call.weights)))
+    call = Call(*map(plain, call)).map_state(plain)._replace(weights=list(map(plain, call.weights)))
     check_call(call)
     for part in call.state:
         if part.dtype != torch.float32:

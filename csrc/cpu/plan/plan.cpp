@@ -222,8 +222,9 @@ Planner planner_for(const Workload& workload, const Overrides& forced) {
   full.spec.precision = Precision::full;
   const Planner narrow(workload, forced, true);
   const double in_float32 = Planner(full, forced).with_split(1, 1, 1).cycles;
-  return forced.narrow.value_or(narrow.with_split(1, 1, 1).cycles < kWorthRounding * in_float32) ? narrow
-                                                                                                 : plain;
+  // Over a few tokens the time goes into reading float32 weights, and rounding them only adds to it.
+  const bool gains = workload.tokens >= 12 && narrow.with_split(1, 1, 1).cycles < kWorthRounding * in_float32;
+  return forced.narrow.value_or(gains) ? narrow : plain;
 }
 
 }  // namespace
