@@ -130,9 +130,12 @@ def _narrow_targets() -> Iterator[Target]:
     for suite in ("tf32", "bf16"):
         yield Target(suite, "Every case: speed over float32, less 5% of noise", 0.95, figure=gain)
     for cell in ("lstm", "gru"):
-        for group in ("grid", "random"):
-            select = _where(cell=cell, group=group)
-            yield Target("int8", f"{cell.upper()}, {group}: mean ratio", 2, select, summary=_mean)
+        for kind, select in (
+            ("grid at T=100", _where(cell=cell, group="grid", mode="inference")),
+            ("random shapes", _where(cell=cell, group="random")),
+            ("frames", _where(cell=cell, mode="stream")),
+        ):
+            yield Target("int8", f"{cell.upper()}, {kind}: mean ratio", 2, select, summary=_mean)
     yield Target("int8", "Every case: ratio", 1.2)
 
     def error_over_torch_s(row: Row) -> float | None:
