@@ -21,7 +21,12 @@ BEGIN, END = "<!-- results: written by python -m bench.report -->", "<!-- end of
 PEER_NAMES = {"torch": "torch.nn", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 LONG_GRID, SEQUENCES, FRAMES = "Grid, T=100", "Whole sequences", "Frame by frame"
 PATH_KINDS = {"Fused": FUSED, "Unfused": UNFUSED, "The same kernels on both sides": NOT_OUR_KERNELS}
-AWKWARD = {"transposed": "Transposed weights", "tiny": "H up to 18", "wide": "20,000 inputs and H=1"}
+AWKWARD = {
+    "transposed": "Transposed weights",
+    "tiny": "H up to 18",
+    "wide": "20,000 inputs and H=1",
+    "one_step": "One step",
+}
 # The chart's panels: a title, and the kind of case that README.md quotes
 CHARTED = {
     "training": ("Training, 100 steps", LONG_GRID),
@@ -78,8 +83,6 @@ def _kind(suite: str, case: Case) -> str:
             return (
                 FRAMES if case.mode == "stream" else "Grid, T=100" if case.group == "grid" else "Other shapes"
             )
-        case "bfloat16" if case.steps == 1:
-            return "Training over one step"
         case "awkward":
             return f"{AWKWARD[case.variant]}, {case.mode}"
         case "interfaces":

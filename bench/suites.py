@@ -74,8 +74,7 @@ def _interfaces(shapes: Shapes) -> list[Case]:
 
 def _bfloat16(shapes: Shapes) -> list[Case]:
     sizes = _square((100, 16, 64), (100, 1, 512), (100, 64, 256), (100, 16, 512), (100, 32, 1024))
-    steps = [] if shapes.custom else _square((1, 1, 1024), (1, 16, 512), (1, 64, 1024))
-    return shapes.choose(sizes + shapes.random()[:6], MODES) + steps
+    return shapes.choose(sizes + shapes.random()[:6], MODES)
 
 
 def _awkward(shapes: Shapes) -> list[Case]:
@@ -83,9 +82,15 @@ def _awkward(shapes: Shapes) -> list[Case]:
     tiny = _square((20, 20000, 1), (50, 1000, 4), (100, 256, 18), (100, 32, 8))
     wide = [Case(cell, *sizes, 20000, 1) for cell in CELLS for sizes in ((20, 16), (1, 64), (100, 1))]
     kinds = {"transposed": transposed, "tiny": tiny, "wide": wide}
-    return [
+    cases = [
         replace(case, variant=kind) for kind, some in kinds.items() for case in shapes.choose(some, MODES)
     ]
+    steps = shapes.choose(_square((1, 1, 1024), (1, 16, 512), (1, 64, 1024)), ["training"])
+    return cases + [replace(case, steps=1, variant="one_step") for case in steps]
+
+
+def _measure_awkward(case: Case, settings: Settings) -> Row:
+    return speed.measure(replace(case, dtype="bfloat16") if case.variant == "one_step" else case, settings)
 
 
 def _switch(shapes: Shapes, precision: str) -> list[Case]:
@@ -193,7 +198,9 @@ SUITES = {
         devices=CPU,
         dtypes=("bfloat16",),
     ),
-    "awkward": Suite("Awkward shapes and layouts", _awkward, devices=CPU, dtypes=("float32",)),
+    "awkward": Suite(
+        "Awkward shapes and layouts", _awkward, _measure_awkward, devices=CPU, dtypes=("float32",)
+    ),
     **{
         precision: Suite(
             f"fp32_precision = {precision}",

@@ -94,7 +94,6 @@ def _cpu_targets() -> Iterator[Target]:
     yield Target("interfaces", "Every case: ratio", 1)
     yield Target("bfloat16", "H >= 256, B >= 16: speed over float32", 1.7, is_large, lambda row: 1 / row.cost)
     yield Target("bfloat16", "H >= 256, B >= 16: ratio", 1, is_large)
-    yield Target("bfloat16", "Training over one step: ratio", 1, _where(steps=1))
     yield Target("awkward", "Every case: ratio", 1)
     yield from _narrow_targets()
     yield Target("avx2", "Every case: ratio", 1)

@@ -60,7 +60,7 @@ def test_a_run_is_printed_saved_and_rendered(run, tmp_path, device):
 
 @pytest.mark.parametrize("name", [name for name in SUITES if name not in ("training", "inference")])
 def test_every_other_suite_runs(name, run, tmp_path):
-    if name in ("memory", "growth") and sys.platform != "linux":
+    if name in ("memory", "growth", "serving") and sys.platform != "linux":
         pytest.skip("reads /proc")
     if name == "avx2" and "avx2" not in fused_rnn._native.instruction_sets():
         pytest.skip("needs AVX2")
