@@ -108,8 +108,7 @@ void Stack::check_packed_weights() {
       const auto* matrix = static_cast<const cpu::PackedMatrix*>(weight.data);
       if (weight.is_packed && position == 0) spec_.precision = matrix->precision();
       if (!weight.is_packed || matrix->precision() != spec_.precision ||
-          matrix->shape().gates != (which == kWeightHr ? 1 : traits_.gates) ||
-          matrix->shape().gates_apart != (which != kWeightHr && traits_.link == Link::product))
+          matrix->shape().gates != (which == kWeightHr ? 1 : traits_.gates))
         fail(kWeights[which].name, " was not packed for this cell, or not as the other matrices were");
     });
   }

@@ -57,13 +57,8 @@ def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
                 spec, steps, batch, tokens, training, threads, call.layers(), *traits
             )
             if thread_of:
-                return "\n".join(
-                    [
-                        lines[0],
-                        *_wavefront_plan(thread_of, window),
-                        *(f"  layer {k}'s {_products(call, plan)}" for k, plan in enumerate(plans[:2])),
-                    ]
-                )
+                products = [f"  layer {k}'s {_products(call, plan)}" for k, plan in enumerate(plans[:2])]
+                return "\n".join([lines[0], *_wavefront_plan(thread_of, window), *products])
         many = index == 1 and call.layers() > 2
         lines.append(f"Layers 1 to {call.layers() - 1}:" if many else f"Layer {index}:")
         if device.type == "cuda":

@@ -19,14 +19,13 @@ class PackedWeight:
     requires_grad = is_cuda = is_meta = False
 
     def __init__(self, parts: Sequence[Tensor], cell: int, stem: str, tf32: bool = False) -> None:
-        kind = CELLS[cell]
-        gates = (1, False) if stem == "weight_hr" else (kind.gates, kind.gates_apart)
+        gates = 1 if stem == "weight_hr" else CELLS[cell].gates
         arrays = [part.detach().contiguous().numpy() for part in parts]
         self.is_int8 = len(parts) > 1
         self.packed = (
-            _C.PackedMatrix.of_int8(*arrays, *gates)
+            _C.PackedMatrix.of_int8(*arrays, gates)
             if self.is_int8
-            else _C.PackedMatrix.of_reals(arrays[0], *gates, tf32)
+            else _C.PackedMatrix.of_reals(arrays[0], gates, tf32)
         )
         self.shape, self.dtype = parts[0].shape, parts[-1].dtype
         self._settings = cell, stem, tf32

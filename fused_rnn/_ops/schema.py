@@ -28,7 +28,6 @@ class Cell(NamedTuple):
     family: str
     options: int  # the flags that it takes
     gates: int
-    gates_apart: bool  # W_hh serves two products
     states: int
     weights: tuple[Weight, ...]
 

@@ -114,8 +114,7 @@ void run_int8(int cell, int64_t batch) {
     for (int8_t& value : values) value = int(random() % 255) - 127;
     const std::vector<float> row_scales(shape.rows, 1e-3f), column_scales(shape.columns, 0.9f);
     direction.packed[which] = &matrices.emplace_back(
-        cpu::current_instruction_set(),
-        cpu::PackedMatrix::Shape{traits.gates, hidden, shape.columns, traits.link == Link::product},
+        cpu::current_instruction_set(), cpu::PackedMatrix::Shape{traits.gates, hidden, shape.columns},
         values.data(), row_scales.data(), column_scales.data());
   }
   cpu::forward({&layer, 1}, 2);

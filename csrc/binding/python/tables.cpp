@@ -51,8 +51,7 @@ void add_tables(py::module_& module) {
     const CellTraits traits = traits_of({.cell = number});
     cells[py::int_(number)] =
         py::dict("name"_a = row.name, "family"_a = row.family, "options"_a = row.options,
-                 "gates"_a = traits.gates, "gates_apart"_a = traits.link == Link::product,
-                 "states"_a = traits.states, "weights"_a = weights_of(row, traits));
+                 "gates"_a = traits.gates, "states"_a = traits.states, "weights"_a = weights_of(row, traits));
   });
   module.attr("cells") = cells;
   const std::pair<const char*, int64_t> constants[] = {{"BIAS", kBias},

@@ -243,23 +243,20 @@ bool rounds_float_weights() { return current_kernels(DType::bfloat16).matrix->op
 Plan make_plan(const Workload& workload, Threads threads) {
   const Overrides& forced = overrides();
   const Planner planner = planner_for(workload, forced);
-  const bool divisible = !workload.packed || workload.packed->divisible();
   const int directions = workload.spec.directions;
   if (forced.direction_teams || forced.row_teams || forced.unit_slices) {
     const int direction_teams = std::min(forced.direction_teams.value_or(1), directions);
     const int row_teams = std::min<int64_t>(forced.row_teams.value_or(1), workload.batch);
-    const Plan plan =
-        forced.across_batch == true && planner.allows_across_batch()
-            ? planner.across_batch(direction_teams, row_teams)
-            : planner.with_split(direction_teams, row_teams, divisible ? forced.unit_slices.value_or(1) : 1);
+    const Plan plan = forced.across_batch == true && planner.allows_across_batch()
+                          ? planner.across_batch(direction_teams, row_teams)
+                          : planner.with_split(direction_teams, row_teams, forced.unit_slices.value_or(1));
     if (plan.threads() <= threads.granted) return plan;
   }
 
   Plan best = planner.with_split(1, 1, 1);
   int most = std::min<double>(std::min(threads.pool_size, threads.granted), best.cycles / kStartThreads);
   if (most > 1) most = std::min(most, available_cores());
-  const int most_slices =
-      divisible ? std::min<int64_t>(most, ceil_div(workload.spec.hidden_size, kSliceUnits)) : 1;
+  const int most_slices = std::min<int64_t>(most, ceil_div(workload.spec.hidden_size, kSliceUnits));
   for (int direction_teams = 1; direction_teams <= directions; ++direction_teams) {
     for (int slices = 1; slices <= most_slices && direction_teams * slices <= most; ++slices) {
       const int most_teams = std::min<int64_t>(most / (direction_teams * slices), workload.batch);

@@ -6,10 +6,11 @@
 namespace fused_rnn::cpu {
 namespace {
 
-// Threads can share out the units only if each gate starts a vector. That may cost a twelfth more memory.
+// Threads' shares of the units are quicker to read if each gate starts a vector. That may cost a twelfth
+// more.
 int64_t gate_columns_of(const PackedMatrix::Shape& shape) {
   const int64_t padded = round_up(shape.units, 16);
-  return shape.gates_apart || 12 * padded <= 13 * shape.units ? padded : shape.units;
+  return 12 * padded <= 13 * shape.units ? padded : shape.units;
 }
 
 // Calls visit(first value, their count, first byte, the trailer's first byte) for each block of a column.
@@ -38,8 +39,7 @@ PackedMatrix::PackedMatrix(const InstructionSet& set, Shape shape, const void* v
   const Block source{static_cast<char*>(const_cast<void*>(values)), row_bytes, shape.units * row_bytes,
                      dtype};
   real_grid_ = {nullptr, columns(), shape.depth, panel_vectors(), reals_.lanes, size_of(dtype)};
-  real_pages_ = TightPages(real_grid_.bytes());
-  real_grid_.data = real_pages_.data();
+  real_pages_ = allocate(real_grid_);
   pack_each_row(real_grid_, [&](int64_t row, char* words) { std::memcpy(words, source.at(row), row_bytes); });
   if (!integers_) return;
 
@@ -71,11 +71,17 @@ int64_t PackedMatrix::panel_vectors() const {
   return ceil_div(vectors, ceil_div(vectors, reals_.widest_tile(6)));
 }
 
+// A gate that starts within a vector may be read up to a vector past the end.
+TightPages PackedMatrix::allocate(PanelGrid& grid) const {
+  TightPages pages(grid.bytes() + (gate_columns_ % grid.lanes ? grid.lanes * grid.word_bytes : 0));
+  grid.data = pages.data();
+  return pages;
+}
+
 void PackedMatrix::allocate_integers() {
   integer_grid_ =
       PanelGrid::of_integers(integers_->scaled(shape_.depth), columns(), panel_vectors(), reals_.lanes);
-  integer_pages_ = TightPages(integer_grid_.bytes());
-  integer_grid_.data = integer_pages_.data();
+  integer_pages_ = allocate(integer_grid_);
   factors_.resize(round_up(shape_.depth, reals_.lanes));
   balance_.factors = factors_.data();
 }

@@ -61,7 +61,7 @@ class Pieces {
  public:
   void clear() { count_ = 0, columns_ = 0; }
 
-  // `first` starts a vector. There is room for a run in each of four gates.
+  // There is room for a run in each of four gates.
   void append(const PanelGrid& grid, int64_t first, int64_t count) {
     const int64_t head = std::min(count, round_up(first, grid.width()) - first);
     if (head > 0) list_[count_++] = {grid.panels(first, head), columns_};
