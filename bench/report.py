@@ -27,6 +27,12 @@ PEER_NAMES = {
 }
 LONG_GRID, SEQUENCES, FRAMES = "Grid, T=100", "Whole sequences", "Frame by frame"
 PATH_KINDS = {"Fused": FUSED, "The same kernels on both sides": NOT_OUR_KERNELS}
+AWKWARD = {
+    "transposed": "Transposed weights",
+    "tiny": "H up to 18",
+    "wide": "20,000 inputs and H=1",
+    "one_step": "One step",
+}
 # The chart's panels: a title, and the kind of case that README.md quotes
 CHARTED = {
     "training": ("Training, 100 steps", LONG_GRID),
@@ -85,6 +91,8 @@ def _kind(suite: str, case: Case) -> str:
             )
         case "scan" if case.variant != "mask":
             return f"H={case.hidden}, B={case.batch}" if is_compared(case) else "Other shapes"
+        case "awkward":
+            return f"{AWKWARD[case.variant]}, {case.mode}"
         case "interfaces":
             return "`functional`, other layouts, packed input, autocast"
         case "enable" if case.mode == "cell":

@@ -22,7 +22,7 @@ class PackedMatrix:
     bytes: int
     precision: Any
     @staticmethod
-    def of_reals(values: Any, gates: int, gates_apart: bool, tf32: bool, /) -> PackedMatrix: ...
+    def of_reals(values: Any, gates: int, tf32: bool, /) -> PackedMatrix: ...
     @staticmethod
     def of_int8(*values_scales_and_gates: Any) -> PackedMatrix: ...
     def unpack(self) -> tuple[Any, ...]: ...
@@ -46,6 +46,7 @@ def plan(
     training: bool,
     threads: int,
     packed: PackedMatrix | None = None,
+    plain: bool = True,
     /,
 ) -> dict[str, Any]: ...
 def wavefront(
@@ -57,6 +58,7 @@ def wavefront(
     threads: int,
     layers: int,
     packed: PackedMatrix | None = None,
+    plain: bool = True,
     /,
 ) -> tuple[list[int], int, list[dict[str, Any]]]: ...
 def instruction_sets() -> list[str]: ...

@@ -20,10 +20,10 @@ _SUFFIXES = ("_int8", "_row_scales", "_column_scales")
 
 
 def quantize(model: _Model) -> _Model:
-    """Makes every LSTM, GRU, RNN and cell in `model` an int8 one for inference, in place, and returns `model`.
+    """Gives every LSTM, GRU, RNN and cell in `model` int8 weights, in place, and returns `model`.
 
-    They may be this package's or torch.nn's, and `model` may itself be one. They then take and return
-    float32 on the CPU, with every option. No calibration data is needed.
+    They may be this package's or torch.nn's, and `model` may itself be one. They then serve only
+    inference, in float32 on the CPU, with every option. No calibration data is needed.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")

@@ -86,7 +86,7 @@ class Stream:
     def __call__(self, frame: Frame, rows: Any = None) -> Frame:
         """Takes (B, I), or (T, B, I) whatever the layer's `batch_first`, and returns the layer's output.
 
-        With `rows`, distinct row numbers or a boolean mask, only those step, and `frame` has one row for each.
+        With `rows`, distinct row numbers or a boolean mask, only those step, and `frame` has a row for each.
         """
         is_usual = type(frame) is np.ndarray or not (is_watched(frame) or is_tracing() or is_transformed())
         output = _C.step_stream(self._native, frame, rows) if is_usual and self._native else None
@@ -124,12 +124,10 @@ class Stream:
         plain = torch.empty(frame.shape, dtype=h.dtype, device="cpu")
         plain.copy_(check_storage(frame, "the frame").detach().to_dense())
         if self._activations:
-            return self._run_with_activations(plain, slice(None) if numbers is None else numbers).to(
-                frame.dtype
-            )
-        return torch.from_numpy(_C.step_stream(self._native, plain.numpy(), numbers)).to(
-            frame.dtype, copy=True
-        )
+            output = self._run_with_activations(plain, slice(None) if numbers is None else numbers)
+        else:
+            output = torch.from_numpy(_C.step_stream(self._native, plain.numpy(), numbers))
+        return output.to(frame.dtype, copy=True)
 
     def _run_with_activations(self, frame: Tensor, rows: Any) -> Tensor:
         (cell, flags, zoneout), state = self._options, tuple(part[:, rows] for part in self._state)

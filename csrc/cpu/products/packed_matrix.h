@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cpu/products/panel_grid.h"
+#include "cpu/products/int16.h"
 #include "cpu/runtime/instruction_set.h"
 #include "cpu/runtime/pages.h"
 
@@ -19,7 +19,6 @@ class PackedMatrix {
   // The matrix is (gates * units, depth), contiguous.
   struct Shape {
     int64_t gates, units, depth;
-    bool gates_apart;  // products will take some of the gates only
   };
 
   // From float32 or float64. With Precision::tf32 it also holds int16, if that suits the weights.
@@ -36,13 +35,11 @@ class PackedMatrix {
   DType dtype() const { return reals_.operand; }
   Precision precision() const { return precision_; }
   const InstructionSet& instruction_set() const { return set_; }
-  int64_t bytes() const { return real_pages_.size() + integer_pages_.size() + 4 * balance_.size(); }
-  // Whether a GateRange may be less than the whole. It must start at a multiple of 16 units.
-  bool divisible() const { return shape_.gates == 1 || gate_columns_ % 16 == 0; }
+  int64_t bytes() const { return real_pages_.size() + integer_pages_.size() + 4 * factors_.size(); }
 
   const MatrixKernels& reals() const { return reals_; }
   const IntegerKernels* integers() const { return integers_; }  // null if it holds none
-  const float* balance() const { return balance_.data(); }
+  const Balance& balance() const { return balance_; }
   void cut_reals(const GateRange& range, Pieces& pieces) const { cut(real_grid_, range, pieces); }
   void cut_integers(const GateRange& range, Pieces& pieces) const { cut(integer_grid_, range, pieces); }
 
@@ -50,6 +47,7 @@ class PackedMatrix {
   PackedMatrix(const InstructionSet& set, Shape shape, DType dtype, Precision precision);
   int64_t columns() const { return (shape_.gates - 1) * gate_columns_ + shape_.units; }
   int64_t panel_vectors() const;
+  TightPages allocate(PanelGrid& grid) const;
   void allocate_integers();
   void cut(const PanelGrid& grid, const GateRange& range, Pieces& pieces) const;
   template <class Fill>
@@ -65,7 +63,8 @@ class PackedMatrix {
   const int64_t gate_columns_;  // the units, and any padding after them
   TightPages real_pages_, integer_pages_;
   PanelGrid real_grid_{}, integer_grid_{};
-  std::vector<float> balance_;
+  std::vector<float> factors_;
+  Balance balance_;
 };
 
 }  // namespace fused_rnn::cpu

@@ -120,14 +120,16 @@ struct Int16Scaling {
     return Floats((254 << 23) - (Words(smaller(largest, splat(0x1p126f))) & 0x7f800000));
   }
 
-  // NaN unless every value is finite.
+  // NaN unless every value is finite. It is cut to 6 bits, or a vector that only grows from step to step
+  // would be rounded the same way each time, and the errors would add up.
   FUSED_INLINE Floats factor() const {
 #ifdef __AVX512F__
     const Floats norm = _mm512_sqrt_ps(squares);
 #else
     const Floats norm = _mm256_sqrt_ps(squares);
 #endif
-    return 32767 / larger(splat(1e-16f), larger(largest, norm * (32767 / 46000.f))) + squares * 0;
+    const Floats most = 32767 / larger(splat(1e-16f), larger(largest, norm * (32767 / 46000.f)));
+    return Floats(Words(most) & 0xfffc0000) + squares * 0;
   }
   FUSED_INLINE Floats spread(int64_t size) const {
     const Floats spread = sizes * sizes / (squares * float(size));
@@ -174,8 +176,9 @@ FUSED_INLINE void round_block_to_int16(const Rounding& job, const RowBlock<Rows>
   for (; k + 2 * lanes <= block.size; k += 2 * lanes) round_pair(k, Full{}, Full{});
   if (const int left = block.size - k) round_pair(k, int(lesser(left, lanes)), int(greater(left - lanes, 0)));
 
-  const Floats scale = Shrinks ? job.gain / factor / shrink : job.gain / factor,
-               spread = scaling.spread(block.size);
+  const Floats scale = Shrinks ? job.gain / factor / shrink : job.gain / factor;
+  const Floats limit = Shrinks ? job.largest_norm * shrink : splat(job.largest_norm);
+  const Floats spread = scaling.squares > limit * limit ? Floats{} : scaling.spread(block.size);
   FUSED_UNROLL
   for (int r = 0; r < Rows; ++r) {
     write(block.to[r] + 2 * round_up(block.size, 2), scale[r]);
