@@ -1,4 +1,4 @@
-"""Cells that users write themselves, each once for both PyTorch and JAX. `f` has either library's functions."""
+"""Cells that users write themselves, each once for PyTorch and JAX. `f` has either library's functions."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -37,11 +37,8 @@ def python_loop(cell: nn.Module, input: Tensor, h: Tensor) -> tuple[Tensor, Tens
 
 def train(run: Callable[..., Any], text: Tensor, steps: int, hidden: int) -> None:
     torch.manual_seed(0)
-    embedding, cell, readout = (
-        nn.Embedding(256, EMBEDDING),
-        MinimalGatedUnit(EMBEDDING, hidden),
-        nn.Linear(hidden, 256),
-    )
+    embedding, readout = nn.Embedding(256, EMBEDDING), nn.Linear(hidden, 256)
+    cell = MinimalGatedUnit(EMBEDDING, hidden)
     optimizer = torch.optim.Adam(nn.ModuleList([embedding, cell, readout]).parameters(), 1e-2, fused=True)
     windows, losses, start = text.unfold(0, LENGTH + 1, 1), [], time.perf_counter()
     for _ in range(steps):
@@ -52,10 +49,8 @@ def train(run: Callable[..., Any], text: Tensor, steps: int, hidden: int) -> Non
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    milliseconds = 1e3 * (time.perf_counter() - start) / steps
-    print(
-        f"{run.__name__:12} first loss {losses[0]:.4f}  last loss {losses[-1]:.4f}  {milliseconds:.1f} ms a step"
-    )
+    pace = f"{1e3 * (time.perf_counter() - start) / steps:.1f} ms a step"
+    print(f"{run.__name__:12} first loss {losses[0]:.4f}  last loss {losses[-1]:.4f}  {pace}")
 
 
 def main() -> None:

@@ -42,9 +42,11 @@ class ProgramLoop {
       return row;
     }
     if (buffer.kind == Kind::state && buffer.source) {
-      copy({buffer.result.data, buffer.width}, {buffer.source.data, buffer.source.row_stride}, batch, buffer.width);
+      copy({buffer.result.data, buffer.width}, {buffer.source.data, buffer.source.row_stride}, batch,
+           buffer.width);
     } else if (buffer.kind == Kind::state || buffer.kind == Kind::sum) {
-      device_.fill(buffer.result.data, 0, (buffer.kind == Kind::sum ? buffer.rows : batch) * buffer.width * size);
+      device_.fill(buffer.result.data, 0,
+                   (buffer.kind == Kind::sum ? buffer.rows : batch) * buffer.width * size);
     }
     return buffer.result ? buffer.result : buffer.source;
   }
@@ -56,14 +58,16 @@ class ProgramLoop {
     const int64_t time = buffers_[place.buffer].kind == Kind::chunk ? step
                          : is_reversed                              ? program_.steps - 1 - first_step_ - step
                                                                     : first_step_ + step;
-    const int64_t offset = time * home.step_stride + place.row * home.row_stride + place.column * home.unit_stride;
+    const int64_t offset =
+        time * home.step_stride + place.row * home.row_stride + place.column * home.unit_stride;
     return {home.shifted(offset).data, home.row_stride, is_reversed ? -home.step_stride : home.step_stride};
   }
 
   Matrix matrix_at(const Place& place, int64_t step) const {
     const View& home = homes_[place.buffer];
     const bool by_column = home.unit_stride != 1;
-    return {at(place, step).data, program_.real, by_column ? home.unit_stride : home.row_stride, 0, by_column};
+    return {at(place, step).data, program_.real, by_column ? home.unit_stride : home.row_stride, 0,
+            by_column};
   }
 
   void copy(const Address& to, const Address& from, int64_t rows, int64_t width) {
@@ -102,8 +106,13 @@ class ProgramLoop {
     const Matrix a = matrix_at(stage.a, step), to = matrix_at(stage.to, step);
     const Matrix b = matrix_at(stage.b, step);
     if (stage.work == Work::outer) {
-      return device_.multiply(
-          {.a = a.transposed(), .b = b, .c = to, .m = stage.depth, .n = stage.width, .k = rows, .accumulate = true});
+      return device_.multiply({.a = a.transposed(),
+                               .b = b,
+                               .c = to,
+                               .m = stage.depth,
+                               .n = stage.width,
+                               .k = rows,
+                               .accumulate = true});
     }
     if (stage.bias) copy(at(stage.to, step), {at(stage.bias, step).data}, rows, stage.width);
     device_.multiply({.a = a,

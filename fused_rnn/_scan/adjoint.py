@@ -112,6 +112,10 @@ def differentiate(
     return Adjoint(recurrence, result_of)
 
 
+def _differentiable(node: Node) -> Sequence[Node]:
+    return () if node.op in FLAT else node.args
+
+
 class _Derivation:
     def __init__(self, forward: Recurrence, needs: frozenset[int], present: Sequence[bool]) -> None:
         self.forward, self.needs, self.present = forward, needs, present
@@ -163,14 +167,21 @@ class _Derivation:
         for output, (operand, is_present) in zip(self.forward.outputs, incoming, strict=False):
             if is_present:
                 self._send(output, given(operand, output.width, True))
-        states = []
-        for (_, following), (operand, is_present) in zip(self.forward.carries, incoming, strict=False):
+        states, unreached = [], {}
+        for (state, following), (operand, is_present) in zip(self.forward.carries, incoming, strict=False):
             states.append(graph.state(operand, following.width, not is_present))
-            self._send(following, states[-1])
+            if is_present:
+                self._send(following, states[-1])
+            else:
+                unreached[state] = following, states[-1]
         for outers, (operand, is_present) in zip(self.forward.sums, incoming, strict=True):
             for left, right, window in outers if is_present else ():
                 self._send(left, product(right, window._replace(operand=operand), True, left.width))
                 self._send(right, product(left, window._replace(operand=operand), False, right.width))
+        # A state that leads to no loss gets no adjoint: a zero one would make NaN of an infinite slope.
+        while reached := [node for node in in_order(list(self.shares), _differentiable) if node in unreached]:
+            for state in reached:
+                self._send(*unreached.pop(state))
         return states
 
     def _send(self, node: Node, share: Node | None, first_column: int = 0) -> None:

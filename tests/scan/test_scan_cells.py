@@ -70,6 +70,16 @@ def test_what_a_cell_makes_of_masked_rows_reaches_no_gradient():
     assert_scans_as_the_loop(cell, input, torch.zeros(2, 3), weight, mask=mask)
 
 
+def test_a_state_that_reaches_no_loss_may_have_an_infinite_slope():
+    weight, input, zeros = torch.randn(3, 3, requires_grad=True), torch.randn(5, 2, 3), torch.zeros(2, 3)
+
+    def gradient(run):
+        output, _ = run(lambda x, s: ((x + s[0] @ weight).tanh(), (s[0] * 0).sqrt()), input, (zeros, zeros))
+        return torch.autograd.grad(output.sum(), weight)
+
+    torch.testing.assert_close(gradient(fused), gradient(loop))
+
+
 PLANS = {
     "rows": {"row_teams": 2, "block_rows": 4, "packed": True},
     "units": {"unit_slices": 2, "packed": False, "chunk_steps": 2},

@@ -36,8 +36,8 @@ void interpret(FUSED_PARAMS(InterpreterParams) p) {
         return static_cast<Real*>(
             address.data)[step * address.step_stride + row * address.row_stride + (is_repeated ? 0 : column)];
       };
-      program::visit_op<Real>(instruction.op,
-                              [&](auto function) { place(0) = function([&](int i) { return place(1 + i); }); });
+      program::visit_op<Real>(
+          instruction.op, [&](auto function) { place(0) = function([&](int i) { return place(1 + i); }); });
     }
   }
 }
