@@ -12,6 +12,8 @@ def __getattr__(constant: str) -> int: ...
 class DType:
     __members__: ClassVar[dict[str, DType]]
 
+Precision: Any
+
 class Spec:
     def __init__(
         self, cell: int, flags: int, dtype: DType, input_size: int, hidden_size: int, output_size: int, /
@@ -21,9 +23,9 @@ class PackedMatrix:
     bytes: int
     precision: Any
     @staticmethod
-    def of_reals(values: Any, gates: int, tf32: bool, /) -> PackedMatrix: ...
+    def of_reals(values: Any, layout: tuple[int, int, int], tf32: bool, /) -> PackedMatrix: ...
     @staticmethod
-    def of_int8(*values_scales_and_gates: Any) -> PackedMatrix: ...
+    def of_int8(*values_scales_and_layout: Any) -> PackedMatrix: ...
     def unpack(self) -> tuple[Any, ...]: ...
 
 def forward(call: Any, rounds_weights: bool, flags: int, /) -> list[Tensor] | None: ...
@@ -44,7 +46,7 @@ def plan(
     tokens: int,
     training: bool,
     threads: int,
-    packed: PackedMatrix | None = None,
+    packed: Any = None,
     plain: bool = True,
     /,
 ) -> dict[str, Any]: ...
@@ -56,7 +58,7 @@ def wavefront(
     training: bool,
     threads: int,
     layers: int,
-    packed: PackedMatrix | None = None,
+    packed: Any = None,
     plain: bool = True,
     /,
 ) -> tuple[list[int], int, list[dict[str, Any]]]: ...

@@ -48,7 +48,7 @@ def explain(layer: nn.Module, input: Tensor | PackedSequence) -> str:
 
     drops = layer.training and getattr(layer, "recurrent_dropout", False)
     is_plain = not (call.zoneout or drops or (training and call.flags & schema.RECOMPUTE))
-    traits = getattr(call.weights[1], "packed", None), is_plain
+    traits = _C.Precision.int8 if is_quantized else None, is_plain
     for index in range(min(call.layers(), 2)):  # the layers above the first are all alike
         spec = spec_of(call.cell, call.flags, call.input.dtype, *call.layer(index, call.input).sizes())
         if device.type == "cpu" and index == 0:
@@ -110,7 +110,7 @@ def _products(call: Call, plan: dict[str, Any]) -> str:
 def _cpu_plan(call: Call, workload: tuple[Any, int, int, int, bool], traits: tuple[Any, bool]) -> list[str]:
     """The workload is a Spec, steps, batch, tokens and whether it trains.
 
-    The traits are any packed weights, and whether it is free of zoneout, recurrent dropout and recomputation.
+    The traits are the precision of packed weights, and whether it is free of zoneout, recurrent dropout and recomputation.
     """
     allowed = torch.get_num_threads()
     plan = _C.plan(*workload, allowed, *traits)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import is_tracing
 
-from .._native import _C
+from .._native import _C, spec_of
 from .._ops import schema
 from .._ops.call import Call
 from .._ops.checks import check_storage, is_recorded
@@ -62,10 +62,7 @@ class Stream:
         self._is_cell = bool(call.flags & schema.SINGLE_STEP)
         self._options = call.cell, call.flags & ~(schema.SINGLE_STEP | schema.RECOMPUTE), call.zoneout
         with torch.inference_mode(False), torch.no_grad():  # or the state could be set only in that mode
-            self._weights = tuple(
-                _snapshot(weight, call.cell, stem, dtype, precision)
-                for weight, stem in zip(call.weights, call.stems(), strict=True)
-            )
+            self._weights = _snapshot(call, batch_size, dtype, precision)
             self._state = [
                 torch.zeros(call.layers(), batch_size, w, dtype=dtype, device="cpu")
                 for w in call.state_widths()
@@ -184,9 +181,8 @@ class Stream:
         )
         cell, flags, _ = self._options
         if isinstance(first := self._weights[0], Tensor) and first.dtype != torch.bfloat16:  # an older pickle
-            stems = Call(first, self._weights, cell, flags).stems()
-            pairs = zip(self._weights, stems, strict=True)
-            self._weights = tuple(_snapshot(w, cell, stem, first.dtype, "float32") for w, stem in pairs)
+            call = Call(first, self._weights, cell, flags)
+            self._weights = _snapshot(call, self._state[0].shape[1], first.dtype, "float32")
         self._start()
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -194,15 +190,26 @@ class Stream:
         ForkingPickler.register(cls, _by_value)
 
 
-def _snapshot(weight: Any, cell: int, stem: str, dtype: torch.dtype, precision: str) -> Any:
-    """bfloat16 stays a tensor: the kernels widen it as they read it."""
-    if isinstance(weight, PackedWeight):
-        return weight
-    if precision == "bfloat16" or weight.dim() != 2:
-        dtype = torch.bfloat16 if precision == "bfloat16" else dtype
-        return torch.empty(weight.shape, dtype=dtype, device="cpu").copy_(weight)
-    parts = round_to_int8(weight) if precision == "int8" else [weight.to("cpu", dtype)]
-    return PackedWeight(parts, cell, stem, tf32=precision == "tf32")
+def _snapshot(call: Call, batch: int, dtype: torch.dtype, precision: str) -> tuple[Any, ...]:
+    """The weights, packed for a frame's plan. bfloat16 stays a tensor: the kernels widen it as they read."""
+    plans = []
+    for index in range(call.layers()):
+        spec = spec_of(call.cell, call.flags, dtype, *call.layer(index, call.input).sizes())
+        plan = _C.plan(
+            spec, 1, batch, batch, False, torch.get_num_threads(), getattr(_C.Precision, precision)
+        )
+        plans += [(plan["unit_slices"], plan["block_rows"])] * (len(call.weights) // call.layers())
+
+    def snapshot(weight: Any, stem: str, plan: tuple[int, int]) -> Any:
+        if isinstance(weight, PackedWeight):
+            return weight
+        if precision == "bfloat16" or weight.dim() != 2:
+            stored = torch.bfloat16 if precision == "bfloat16" else dtype
+            return torch.empty(weight.shape, dtype=stored, device="cpu").copy_(weight)
+        parts = round_to_int8(weight) if precision == "int8" else [weight.to("cpu", dtype)]
+        return PackedWeight(parts, call.cell, stem, precision == "tf32", plan)
+
+    return tuple(map(snapshot, call.weights, call.stems(), plans))
 
 
 def _copies(items: Iterable[Any]) -> list[Any]:

@@ -18,17 +18,25 @@ class PackedWeight:
     device = torch.device("cpu")
     requires_grad = is_cuda = is_meta = False
 
-    def __init__(self, parts: Sequence[Tensor], cell: int, stem: str, tf32: bool = False) -> None:
-        gates = 1 if stem == "weight_hr" else CELLS[cell].gates
+    def __init__(
+        self,
+        parts: Sequence[Tensor],
+        cell: int,
+        stem: str,
+        tf32: bool = False,
+        plan: tuple[int, int] = (0, 0),
+    ) -> None:
+        """It suits every plan, but best the one with these unit slices and block rows."""
+        layout = 1 if stem == "weight_hr" else CELLS[cell].gates, *plan
         arrays = [part.detach().contiguous().numpy() for part in parts]
         self.is_int8 = len(parts) > 1
         self.packed = (
-            _C.PackedMatrix.of_int8(*arrays, gates)
+            _C.PackedMatrix.of_int8(*arrays, layout)
             if self.is_int8
-            else _C.PackedMatrix.of_reals(arrays[0], gates, tf32)
+            else _C.PackedMatrix.of_reals(arrays[0], layout, tf32)
         )
         self.shape, self.dtype = parts[0].shape, parts[-1].dtype
-        self._settings = cell, stem, tf32
+        self._settings = cell, stem, tf32, plan
 
     def parts(self) -> tuple[Tensor, ...]:
         with torch.inference_mode(False):

@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -112,11 +113,13 @@ def test_weights_that_are_packed_once_serve_every_plan(hidden, instruction_set):
     layer, frames = GRU(50, hidden), torch.randn(3, 15, 50)
     wanted = copy.deepcopy(layer).double()(frames.double())[0]
     for precision in ("float32", "tf32", "int8"):
-        with force_plan(instruction_set):
-            stream = Stream(layer, 15, precision)
-        for plan in ({"unit_slices": 3}, {"row_teams": 2, "block_rows": 7}):
+        for packed_for, plan in product(
+            [1, 2, 9], [{"unit_slices": 2}, {"unit_slices": 3}, {"block_rows": 7, "row_teams": 1}]
+        ):
+            with force_plan(instruction_set, unit_slices=packed_for):
+                stream = pickle.loads(pickle.dumps(Stream(layer, 15, precision)))
             with force_plan(narrow=True, **plan):
-                assert relative_error(copy.copy(stream)(frames), wanted) < ERRORS[precision]
+                assert relative_error(stream(frames), wanted) < ERRORS[precision]
 
 
 def test_a_tf32_stream_rounds_but_not_an_outlier_s_row():

@@ -11,12 +11,12 @@
 namespace fused_rnn::binding {
 namespace {
 
-// `packed` is one of the layer's matrices, if those were packed beforehand.
+// `packed` is the precision of the layer's matrices, if those were packed beforehand.
 cpu::Workload make_workload(Spec spec, int64_t steps, int64_t batch, int64_t tokens, bool training,
-                            const cpu::PackedMatrix* packed, bool plain) {
+                            std::optional<Precision> packed, bool plain) {
   if (std::min({steps, batch, spec.input_size, spec.hidden_size}) < 1) fail("nothing to plan");
-  if (packed) spec.precision = packed->precision();
-  return {spec, steps, batch, tokens, training, packed, plain};
+  if (packed) spec.precision = *packed;
+  return {spec, steps, batch, tokens, training, packed.has_value(), plain};
 }
 
 py::dict describe(const cpu::Plan& plan) {
@@ -34,7 +34,7 @@ py::dict describe(const cpu::Plan& plan) {
 }
 
 py::dict plan(const Spec& spec, int64_t steps, int64_t batch, int64_t tokens, bool training, int threads,
-              const cpu::PackedMatrix* packed, bool plain) {
+              std::optional<Precision> packed, bool plain) {
   return describe(cpu::make_plan(make_workload(spec, steps, batch, tokens, training, packed, plain),
                                  {std::max(threads, 1)}));
 }
@@ -42,7 +42,7 @@ py::dict plan(const Spec& spec, int64_t steps, int64_t batch, int64_t tokens, bo
 // Each layer's thread, the steps to a window and each layer's plan, or no threads where the layers run in
 // turn.
 py::tuple wavefront(const Spec& spec, int64_t steps, int64_t batch, int64_t tokens, bool training,
-                    int threads, int64_t layers, const cpu::PackedMatrix* packed, bool plain) {
+                    int threads, int64_t layers, std::optional<Precision> packed, bool plain) {
   const cpu::Wavefront wavefront = cpu::plan_wavefront(
       make_workload(spec, steps, batch, tokens, training, packed, plain), layers, {threads});
   py::list plans;
@@ -84,8 +84,8 @@ PYBIND11_MODULE(_C, module) {
   add_stream(module);
   add_attribute_reading(module);
   const py::arg each, packed("packed"), plain("plain");
-  module.def("plan", plan, each, each, each, each, each, each, packed = nullptr, plain = true);
-  module.def("wavefront", wavefront, each, each, each, each, each, each, each, packed = nullptr,
+  module.def("plan", plan, each, each, each, each, each, each, packed = py::none(), plain = true);
+  module.def("wavefront", wavefront, each, each, each, each, each, each, each, packed = py::none(),
              plain = true);
   module.def("instruction_sets", instruction_set_names);
   module.def("set_overrides", set_overrides);

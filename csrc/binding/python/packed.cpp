@@ -11,23 +11,27 @@ using cpu::PackedMatrix;
 template <class T>
 using Dense = py::array_t<T, py::array::c_style>;
 
-PackedMatrix::Shape shape_of(const py::array& values, int64_t gates) {
+// The gates, and the slices and rows of the plan to suit.
+using Layout = std::tuple<int64_t, int64_t, int64_t>;
+
+PackedMatrix::Shape shape_of(const py::array& values, const Layout& layout) {
+  const auto [gates, slices, rows] = layout;
   if (values.ndim() != 2 || values.size() == 0 || gates < 1 || gates > 4 || values.shape(0) % gates != 0)
     fail("only a matrix of 1 to 4 whole gates, none of them empty, can be packed");
-  return {gates, values.shape(0) / gates, values.shape(1)};
+  return {gates, values.shape(0) / gates, values.shape(1), slices, rows};
 }
 
 template <class Real>
-PackedMatrix* pack_reals(const Dense<Real>& values, int64_t gates, bool tf32) {
+PackedMatrix* pack_reals(const Dense<Real>& values, const Layout& layout, bool tf32) {
   constexpr bool is_float = sizeof(Real) == 4;
-  return new PackedMatrix(cpu::current_instruction_set(), shape_of(values, gates), values.data(),
+  return new PackedMatrix(cpu::current_instruction_set(), shape_of(values, layout), values.data(),
                           is_float ? DType::float32 : DType::float64,
                           is_float && tf32 ? Precision::tf32 : Precision::full);
 }
 
 PackedMatrix* pack_int8(const Dense<int8_t>& values, const Dense<float>& row_scales,
-                        const Dense<float>& column_scales, int64_t gates) {
-  const PackedMatrix::Shape shape = shape_of(values, gates);
+                        const Dense<float>& column_scales, const Layout& layout) {
+  const PackedMatrix::Shape shape = shape_of(values, layout);
   if (row_scales.size() != values.shape(0) || column_scales.size() != shape.depth)
     fail("an int8 matrix needs a scale for each row, and one for each column");
   if (std::count(values.data(), values.data() + values.size(), -128))

@@ -13,13 +13,6 @@ Job::Job(const Layer& layer, const TokenOrder& order, const Plan& plan)
       traits(traits_of(layer.spec)),
       record(record_layout(layer.spec, traits, kCpuRecordInReals)) {}
 
-Range split(int64_t total, int64_t parts, int64_t index, int64_t grain) {
-  if (parts == 1) return {0, total};
-  const int64_t grains = ceil_div(total, grain);
-  const auto cut = [&](int64_t part) { return std::min(total, ceil_div(grains * part, parts) * grain); };
-  return {cut(index), cut(index + 1) - cut(index)};
-}
-
 Worker::Worker(const Job& job, Arena& arena, int thread, const Worker* leader)
     : job_(job),
       layer_(job.layer),

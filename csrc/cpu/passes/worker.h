@@ -26,13 +26,6 @@ struct Job {
   const RecordLayout record;  // in reals
 };
 
-struct Range {
-  int64_t begin, size;
-};
-
-// Part `index` of `parts`, cut at multiples of `grain`. It may be empty.
-Range split(int64_t total, int64_t parts, int64_t index, int64_t grain);
-
 // Rows of a tensor with a time axis.
 struct Timeline {
   Rows first;

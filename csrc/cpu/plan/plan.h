@@ -13,9 +13,9 @@ struct Workload {
   Spec spec;
   int64_t steps, batch, tokens;  // real tokens, without padding
   bool training = false;
-  const PackedMatrix* packed = nullptr;  // W_hh, if the matrices were packed beforehand
-  bool plain = false;                    // no reset, zoneout, recurrent dropout or checkpoints
-  bool narrow_weights = false;           // bfloat16 weights, which packing would widen
+  bool packed = false;          // the matrices were packed beforehand
+  bool plain = false;           // no reset, zoneout, recurrent dropout or checkpoints
+  bool narrow_weights = false;  // bfloat16 weights, which packing would widen
 
   static Workload of(const Layer& layer, int64_t tokens) {
     return {layer.spec,
@@ -23,7 +23,7 @@ struct Workload {
             layer.sequence.batch,
             tokens,
             layer.saving != Saving::nothing,
-            layer.directions[0].packed[kWeightHh],
+            layer.directions[0].packed[kWeightHh] != nullptr,
             !layer.sequence.reset && layer.zoneout == 0 && !layer.directions[0].dropout_mask &&
                 layer.saving != Saving::checkpoints};
   }
@@ -89,8 +89,6 @@ struct Wavefront {
 // `workload` is the first layer's.
 Wavefront plan_wavefront(const Workload& workload, int64_t layers, Threads threads);
 
-// The hidden units of one slice are a multiple of this, so slices share no cache line.
-constexpr int64_t kSliceUnits = 16;
 // A product with no more columns than this is bound by reading its left operand.
 constexpr int64_t kFewColumns = 8;
 // A few dozen inputs of more than this width fill the second cache.

@@ -50,13 +50,16 @@ Rounding Int16Packer::rounding(const Block& to, int64_t count) const {
           .spreads = spreads_};
 }
 
-bool Int16Packer::pack_rows(const PanelGrid& grid, Balance& balance, const Block& source, int64_t units,
-                            int64_t gate_columns) const {
+void Int16Packer::balance_rows(Balance& balance, const Block& source, int64_t gates, int64_t units) const {
   std::fill_n(balance.factors, round_up(depth_.values, reals_.lanes), 0.f);
-  for (int64_t gate = 0; gate * gate_columns < grid.columns; ++gate)
+  for (int64_t gate = 0; gate < gates; ++gate)
     integers_.add_sizes_of_columns(balance.factors, source.from_gate(gate), units, depth_.values);
   const float sum = make_balance({balance.factors, size_t(depth_.values)}, inverse_);
-  balance.largest_norm = kLargestResult * grid.columns / (1.2f * sum);
+  balance.largest_norm = kLargestResult * gates * units / (1.2f * sum);
+}
+
+bool Int16Packer::pack_rows(const PanelGrid& grid, const Block& source, int64_t units,
+                            int64_t gate_columns) const {
   int64_t gate = 0, unit = 0;
   grid.pack(reals_, [&](int64_t first, int64_t count) {
     const char* rows[kWidestPanel];

@@ -31,10 +31,10 @@ class Int16Packer {
   Int16Packer(Arena& arena, const IntegerKernels& integers, const MatrixKernels& reals, int64_t depth,
               int64_t columns);
 
-  // Each writes the balance of the left operand. False for weights that int16 does not suit.
-  // The source is (columns, depth). Every `gate_columns` of the grid take the `units` rows of one gate.
-  bool pack_rows(const PanelGrid& grid, Balance& balance, const Block& source, int64_t units,
-                 int64_t gate_columns) const;
+  // Each pack_ is false for weights that int16 does not suit. The source is (columns, depth) for these two.
+  void balance_rows(Balance& balance, const Block& source, int64_t gates, int64_t units) const;
+  // After that. Every `gate_columns` of the grid take `units` rows of one gate.
+  bool pack_rows(const PanelGrid& grid, const Block& source, int64_t units, int64_t gate_columns) const;
   // The source is (depth, columns).
   bool pack_columns(const PanelGrid& grid, Balance& balance, const Block& source) const;
 

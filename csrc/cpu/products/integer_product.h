@@ -60,14 +60,15 @@ class IntegerProduct {
   Balance balance_;
   Block rounded_, redone_;
   float* spreads_ = nullptr;
-  Pieces pieces_;
+  Pieces& pieces_;
 };
 
 inline IntegerProduct::IntegerProduct(Arena& arena, const IntegerKernels& integers, int64_t most_rows,
                                       int64_t depth, int64_t columns)
     : integers_(&integers),
       depth_(integers.scaled(depth)),
-      rounded_(arena.rows(most_rows, 1, depth_.words() + kMostLanes, DType::float32)) {
+      rounded_(arena.rows(most_rows, 1, depth_.words() + kMostLanes, DType::float32)),
+      pieces_(*arena.make<Pieces>()) {
   if (!integers.round_columns) return;
   redone_ = arena.rows(std::min(most_rows, kRowsAtOnce), 1, columns, DType::float32);
   spreads_ = arena.allocate<float>(most_rows);

@@ -10,16 +10,6 @@ constexpr int64_t kLyingDepthBlock = 32;
 
 int64_t word_bytes(const MatrixKernels& kernels) { return size_of(kernels.operand) * kernels.per_word; }
 
-// Few rows get wider panels, all about alike. Otherwise a last panel of one vector is bound by loads, so
-// small matrices that would have one use narrower panels.
-int64_t panel_vectors(const MatrixKernels& kernels, int64_t columns, int64_t rows) {
-  const int64_t vectors = ceil_div(columns, kernels.lanes), widest = kernels.widest_tile(rows);
-  if (widest > kernels.panel_vectors) return ceil_div(vectors, ceil_div(vectors, widest));
-  return vectors <= 2 * kernels.tile_rows && vectors % kernels.panel_vectors == 1 && vectors % 2 == 0
-             ? 2
-             : kernels.panel_vectors;
-}
-
 }  // namespace
 
 Matrix::Matrix(Arena& arena, const MatrixKernels& kernels, Layout layout, Shape largest, DType dtype,
@@ -107,10 +97,11 @@ bool Matrix::pack_int16() {
   grid.data = storage_;
   if (grid.words > shape_.depth) return false;
   integers_->product.pieces().clear();
-  integers_->product.pieces().append(grid, 0, columns);
+  integers_->product.pieces().append(grid, 0, columns, 0);
   Balance& balance = integers_->balance;
+  if (layout_ == Layout::along_depth) integers_->packer->balance_rows(balance, source_, shape_.gates, units);
   const bool suits = layout_ == Layout::along_depth
-                         ? integers_->packer->pack_rows(grid, balance, source_, units, units)
+                         ? integers_->packer->pack_rows(grid, source_, units, units)
                          : integers_->packer->pack_columns(grid, balance, source_);
   integers_->product.bind(balance, integers_->kernels);
   if (integers_->exact) integers_->exact->bind(source_);

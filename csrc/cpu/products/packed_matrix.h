@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "cpu/plan/range.h"
 #include "cpu/products/int16.h"
 #include "cpu/runtime/instruction_set.h"
 #include "cpu/runtime/pages.h"
@@ -19,6 +20,8 @@ class PackedMatrix {
   // The matrix is (gates * units, depth), contiguous.
   struct Shape {
     int64_t gates, units, depth;
+    // The plan that it is to suit best, if one is known. Under another, threads read parts of panels.
+    int64_t slices = 0, rows = 0;
   };
 
   // From float32 or float64. With Precision::tf32 it also holds int16, if that suits the weights.
@@ -34,35 +37,42 @@ class PackedMatrix {
   const Shape& shape() const { return shape_; }
   DType dtype() const { return reals_.operand; }
   Precision precision() const { return precision_; }
-  const InstructionSet& instruction_set() const { return set_; }
-  int64_t bytes() const { return real_pages_.size() + integer_pages_.size() + 4 * factors_.size(); }
+  int64_t bytes() const {
+    return real_store_.pages.size() + integer_store_.pages.size() + 4 * factors_.size();
+  }
 
   const MatrixKernels& reals() const { return reals_; }
   const IntegerKernels* integers() const { return integers_; }  // null if it holds none
   const Balance& balance() const { return balance_; }
-  void cut_reals(const GateRange& range, Pieces& pieces) const { cut(real_grid_, range, pieces); }
-  void cut_integers(const GateRange& range, Pieces& pieces) const { cut(integer_grid_, range, pieces); }
+  void cut_reals(const GateRange& range, Pieces& pieces) const { cut(real_store_, range, pieces); }
+  void cut_integers(const GateRange& range, Pieces& pieces) const { cut(integer_store_, range, pieces); }
 
  private:
-  PackedMatrix(const InstructionSet& set, Shape shape, DType dtype, Precision precision);
-  int64_t columns() const { return (shape_.gates - 1) * gate_columns_ + shape_.units; }
-  int64_t panel_vectors() const;
-  TightPages allocate(PanelGrid& grid) const;
-  void allocate_integers();
-  void cut(const PanelGrid& grid, const GateRange& range, Pieces& pieces) const;
-  template <class Fill>
-  void pack_each_row(const PanelGrid& grid, Fill fill) const;
-  template <class Visitor>
-  void unpack_each_row(const PanelGrid& grid, Visitor visit) const;
+  // One slice's units, gate after gate.
+  struct Part {
+    Range units;
+    int64_t gate_columns;  // the units, and any padding after them
+    PanelGrid grid;
+  };
+  struct Store {
+    std::vector<Part> parts;
+    TightPages pages;
+  };
 
-  const InstructionSet& set_;
+  PackedMatrix(const InstructionSet& set, Shape shape, DType dtype, Precision precision);
+  Store allocate(PanelGrid like) const;
+  void allocate_integers();
+  void cut(const Store& store, const GateRange& range, Pieces& pieces) const;
+  template <class Fill>
+  void pack_each_row(const Store& store, Fill fill) const;
+  template <class Visitor>
+  void unpack_each_row(const Store& store, Visitor visit) const;
+
   const Shape shape_;
   const Precision precision_;
   const MatrixKernels& reals_;
   const IntegerKernels* integers_;
-  const int64_t gate_columns_;  // the units, and any padding after them
-  TightPages real_pages_, integer_pages_;
-  PanelGrid real_grid_{}, integer_grid_{};
+  Store real_store_, integer_store_;
   std::vector<float> factors_;
   Balance balance_;
 };

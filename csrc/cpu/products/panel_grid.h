@@ -10,6 +10,16 @@ namespace fused_rnn::cpu {
 constexpr int64_t kPackedDepthBlock = 1024;
 constexpr int64_t kDistantBytes = 3 << 20;
 
+// Few rows get wider panels, all about alike. Otherwise a last panel of one vector is bound by loads, so
+// small matrices that would have one use narrower panels.
+inline int64_t panel_vectors(const MatrixKernels& kernels, int64_t columns, int64_t rows) {
+  const int64_t vectors = ceil_div(columns, kernels.lanes), widest = kernels.widest_tile(rows);
+  if (widest > kernels.panel_vectors) return ceil_div(vectors, ceil_div(vectors, widest));
+  return vectors <= 2 * kernels.tile_rows && vectors % kernels.panel_vectors == 1 && vectors % 2 == 0
+             ? 2
+             : kernels.panel_vectors;
+}
+
 // Panels one after the other, each as wide as its columns need in whole vectors.
 struct PanelGrid {
   char* data = nullptr;
@@ -59,13 +69,17 @@ struct PanelGrid {
 // Runs of a grid's columns, which together are a product's.
 class Pieces {
  public:
+  // There is room for a run in each of four gates of this many grids.
+  static constexpr int64_t kMostParts = 8;
+
+  Pieces() {}  // leaves the list uninitialised
   void clear() { count_ = 0, columns_ = 0; }
 
-  // There is room for a run in each of four gates.
-  void append(const PanelGrid& grid, int64_t first, int64_t count) {
+  // `count` of the grid's columns from `first` on are the product's from `column` on.
+  void append(const PanelGrid& grid, int64_t first, int64_t count, int64_t column) {
     const int64_t head = std::min(count, round_up(first, grid.width()) - first);
-    if (head > 0) list_[count_++] = {grid.panels(first, head), columns_};
-    if (count > head) list_[count_++] = {grid.panels(first + head, count - head), columns_ + head};
+    if (head > 0) list_[count_++] = {grid.panels(first, head), column};
+    if (count > head) list_[count_++] = {grid.panels(first + head, count - head), column + head};
     columns_ += count;
     for (int i = 0; i < count_; ++i)
       list_[i].panels.distant = columns_ * grid.words * grid.word_bytes > kDistantBytes;
@@ -88,7 +102,7 @@ class Pieces {
     Panels panels;
     int64_t column;  // in the product
   };
-  Piece list_[8];
+  Piece list_[2 * 4 * kMostParts];
   int count_ = 0;
   int64_t columns_ = 0;
 };
