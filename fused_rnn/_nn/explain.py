@@ -110,7 +110,8 @@ def _products(call: Call, plan: dict[str, Any]) -> str:
 def _cpu_plan(call: Call, workload: tuple[Any, int, int, int, bool], traits: tuple[Any, bool]) -> list[str]:
     """The workload is a Spec, steps, batch, tokens and whether it trains.
 
-    The traits are the precision of packed weights, and whether it is free of zoneout, recurrent dropout and recomputation.
+    The traits are the precision of packed weights, and whether it is free of zoneout, recurrent dropout
+    and recomputation.
     """
     allowed = torch.get_num_threads()
     plan = _C.plan(*workload, allowed, *traits)

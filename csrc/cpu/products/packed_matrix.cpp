@@ -78,8 +78,9 @@ PackedMatrix::Store PackedMatrix::allocate(PanelGrid like) const {
     bytes += like.bytes();
   }
   // A gate that starts within a vector may be read up to a vector past the end.
-  store.pages = TightPages(bytes + (shape_.units % like.lanes ? like.lanes * like.word_bytes : 0));
-  for (char* data = store.pages.data(); Part& part : store.parts)
+  bytes += shape_.units % like.lanes ? like.lanes * like.word_bytes : 0;
+  store.pages = precision_ == Precision::int8 ? tight_pages(bytes) : tight_or_shared_pages(bytes);
+  for (char* data = store.pages.data.get(); Part& part : store.parts)
     part.grid.data = data, data += part.grid.bytes();
   return store;
 }

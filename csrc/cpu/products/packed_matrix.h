@@ -37,9 +37,7 @@ class PackedMatrix {
   const Shape& shape() const { return shape_; }
   DType dtype() const { return reals_.operand; }
   Precision precision() const { return precision_; }
-  int64_t bytes() const {
-    return real_store_.pages.size() + integer_store_.pages.size() + 4 * factors_.size();
-  }
+  int64_t bytes() const { return real_store_.pages.size + integer_store_.pages.size + 4 * factors_.size(); }
 
   const MatrixKernels& reals() const { return reals_; }
   const IntegerKernels* integers() const { return integers_; }  // null if it holds none

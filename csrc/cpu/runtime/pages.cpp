@@ -77,11 +77,8 @@ void recycle(Pages pages) {
   recycled.insert(place, std::move(pages));
 }
 
-TightPages::TightPages(int64_t bytes) {
-  if (!wants_huge_pages(bytes)) {
-    data_ = {fresh_pages(bytes).data.release(), {bytes}};
-    return;
-  }
+TightPages tight_pages(int64_t bytes) {
+  if (!wants_huge_pages(bytes)) return {fresh_pages(bytes).data, bytes};
   const int64_t whole = round_up(bytes, kHugePage), mapped = whole + kHugePage;
   void* const mapping = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) throw out_of_memory(bytes);
@@ -93,11 +90,18 @@ TightPages::TightPages(int64_t bytes) {
   *static_cast<volatile char*>(end - 1) = 0;
   if (begin < data) munmap(begin, data - begin);
   munmap(end, begin + mapped - end);
-  data_ = {data, {bytes}};
+  return {{data, [bytes](char* data) { munmap(data, bytes); }}, bytes};
 }
 
-void TightPages::Release::operator()(char* data) const {
-  wants_huge_pages(bytes) ? void(munmap(data, bytes)) : std::free(data);
+TightPages tight_or_shared_pages(int64_t bytes) {
+  if (!wants_huge_pages(2 * bytes) || bytes > kHugePage / 4) return tight_pages(bytes);
+  thread_local std::weak_ptr<char> current;
+  thread_local int64_t used = 0;
+  std::shared_ptr<char> page = current.lock();
+  if (!page || used + bytes > kHugePage) current = page = tight_pages(kHugePage).data, used = 0;
+  char* const data = page.get() + used;
+  used += round_up(bytes, kLineAlignment);
+  return {{page, data}, bytes};
 }
 
 void prefer_huge_pages(void* data, int64_t bytes) {

@@ -26,21 +26,15 @@ Pages recycled_pages(int64_t bytes);
 void recycle(Pages pages);
 
 // Memory for weights that stay. It lies in huge pages like the above, but holds none beyond its size.
-class TightPages {
- public:
-  TightPages() = default;
-  explicit TightPages(int64_t bytes);  // throws std::runtime_error when memory runs out
-
-  char* data() const { return data_.get(); }
-  int64_t size() const { return data_ ? data_.get_deleter().bytes : 0; }
-
- private:
-  struct Release {
-    int64_t bytes;
-    void operator()(char* data) const;
-  };
-  std::unique_ptr<char, Release> data_{nullptr, Release{0}};
+struct TightPages {
+  std::shared_ptr<char> data;
+  int64_t size = 0;
 };
+// Both throw std::runtime_error when memory runs out.
+TightPages tight_pages(int64_t bytes);
+// Small buffers share a whole huge page instead: in small pages, reading them from the second cache takes a
+// fifth longer.
+TightPages tight_or_shared_pages(int64_t bytes);
 
 // For a buffer of someone else's that is about to be filled.
 void prefer_huge_pages(void* data, int64_t bytes);
