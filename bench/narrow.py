@@ -113,7 +113,10 @@ def _checked_row(
             raise WrongResult(f"{case}: {name} differs from float64 by {error:.1e}")
     if onnx_ways:
         calls["onnxruntime"] = fastest(onnx_ways, settings.seconds / 10)
-    times = {name: 1e6 * seconds for name, seconds in median_seconds(calls, settings.seconds).items()}
+    # The turn after torch's faults the heap in again, which would skew ours against the baseline.
+    turns = {"refill": calls["baseline"]} | calls if case.training else calls
+    times = {name: 1e6 * seconds for name, seconds in median_seconds(turns, settings.seconds).items()}
+    times.pop("refill", None)
     return Row(case, ours=times.pop("ours"), baseline=times.pop("baseline"), peers=times, errors=errors)
 
 
