@@ -13,6 +13,8 @@ def __getattr__(constant: str) -> int: ...
 class DType:
     __members__: ClassVar[dict[str, DType]]
 
+Precision: Any
+
 class Spec:
     def __init__(
         self, cell: int, flags: int, dtype: DType, input_size: int, hidden_size: int, output_size: int, /
@@ -22,9 +24,9 @@ class PackedMatrix:
     bytes: int
     precision: Any
     @staticmethod
-    def of_reals(values: Any, gates: int, tf32: bool, /) -> PackedMatrix: ...
+    def of_reals(values: Any, layout: tuple[int, int, int], tf32: bool, /) -> PackedMatrix: ...
     @staticmethod
-    def of_int8(*values_scales_and_gates: Any) -> PackedMatrix: ...
+    def of_int8(*values_scales_and_layout: Any) -> PackedMatrix: ...
     def unpack(self) -> tuple[Any, ...]: ...
 
 def forward(call: Any, rounds_weights: bool, flags: int, /) -> list[Tensor] | None: ...
@@ -45,7 +47,7 @@ def plan(
     tokens: int,
     training: bool,
     threads: int,
-    packed: PackedMatrix | None = None,
+    packed: Any = None,
     plain: bool = True,
     /,
 ) -> dict[str, Any]: ...
@@ -57,7 +59,7 @@ def wavefront(
     training: bool,
     threads: int,
     layers: int,
-    packed: PackedMatrix | None = None,
+    packed: Any = None,
     plain: bool = True,
     /,
 ) -> tuple[list[int], int, list[dict[str, Any]]]: ...
