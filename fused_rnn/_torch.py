@@ -187,9 +187,9 @@ def cpu_rnn_precision() -> str:
 
 @constant_when_compiled
 def may_break_graph() -> bool:
-    """False under `fullgraph=True`."""
+    """False under `fullgraph=True` and a strict export."""
     current = _private("_dynamo.symbolic_convert.InstructionTranslator.current_tx", lambda: None)()
-    return not getattr(current, "one_graph", False)
+    return not (getattr(current, "one_graph", False) or torch.compiler.is_exporting())
 
 
 GLOBAL_HOOKS = [_private(f"nn.modules.module._global_forward_{kind}") for kind in ("hooks", "pre_hooks")]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._export.standard import why_no_kernels
@@ -55,7 +55,7 @@ class Fused(NamedTuple):
 @_torch.compiled_only_inline
 def run_loop(loop: Loop) -> tuple[Tensors, Tensors]:
     """Returns the outputs, each (T, B, ...), and the last state."""
-    if is_dynamo_compiling() and not is_exporting() and _torch.may_break_graph():  # else it is unrolled
+    if is_dynamo_compiling() and _torch.may_break_graph():  # else it is unrolled
         return torch.compiler.disable(run_loop)(loop)
     if why_not_tried(loop):
         return run_in_python(loop)
