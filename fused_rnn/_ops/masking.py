@@ -1,6 +1,7 @@
 """A mask, or packed input, as a call with `lengths`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from . import axes
 from .call import Call, Engine
 from .checks import check_call, check_storage, holds_values
 from .marks import as_marks, check_marks, live_steps
+from .ownership import without_views
 from .schema import CELLS
 
 
@@ -17,28 +19,22 @@ def run_masked(engine: Engine, call: Call, given: Tensor) -> Sequence[Tensor]:
     """Moves each row's live steps to its front, and the results back. Masked steps so cost no products."""
     mask = as_marks(given, "mask", call.input)
     assert mask is not None
-    if (
-        call.input.dim() not in (2, 3)
-        or 0 in call.input.shape
-        or call.lengths is not None
-        or call.reset is not None
-    ):
+    has_others = call.lengths is not None or call.reset is not None
+    if has_others or call.input.dim() not in (2, 3) or 0 in call.input.shape:
         check_call(call)
     check_marks(mask, "mask", call.input.shape[:-1])
     mask = axes.to_time_major(mask.unsqueeze(-1), axes.is_unbatched(call), axes.is_batch_first(call))
-    return axes.run_time_major(lambda time_major: _run_compacted(engine, time_major, mask.squeeze(-1)), call)
+    return without_views(axes.run_time_major(partial(_run_compacted, engine, mask.squeeze(-1)), call))
 
 
-def _run_compacted(engine: Engine, call: Call, mask: Tensor) -> list[Tensor]:
+def _run_compacted(engine: Engine, mask: Tensor, call: Call) -> list[Tensor]:
     steps, batch = mask.shape
     live = live_steps(call.lengths, mask, steps)
     assert live is not None
     tokens, so_far = torch.arange(steps * batch, device=live.device), live.cumsum(0)
     # A live step follows its row's earlier ones. A masked one moves back by the live steps after it.
-    lengths = so_far[-1]
-    moves = torch.where(
-        live, so_far - torch.arange(1, steps + 1, device=live.device)[:, None], lengths - so_far
-    )
+    lengths, counts = so_far[-1], torch.arange(1, steps + 1, device=live.device).unsqueeze(1)
+    moves = torch.where(live, so_far - counts, lengths - so_far)
     targets = tokens.add(moves.flatten(), alpha=batch)
     sources = tokens.scatter(0, targets, tokens)
 

@@ -16,8 +16,9 @@ from .._ops.checks import check_call
 from .._ops.dtypes import reconcile_state, under_autocast
 from .._ops.explicit import Weights
 from .._ops.masking import run_padded
+from .._ops.ownership import with_copies, without_views
 from .._ops.packed import as_tensor
-from .._ops.schema import RETURN_STATES, SINGLE_STEP
+from .._ops.schema import RECOMPUTE, RETURN_STATES, SINGLE_STEP
 from .._ops.transforms import rules_apply
 from ..reference import _USUAL, _Activations
 from .loop import Loop, Tensors, run_in_python, run_loop
@@ -32,7 +33,8 @@ def run_with_activations(functions: dict[str, Any], call: Call) -> Sequence[Tens
     if is_onnx_export() and not call.flags & SINGLE_STEP:
         raise ValueError("a layer with its own activation or gate_activation cannot be exported to ONNX")
     call = reconcile_state(call._replace(weights=list(map(as_tensor, call.weights))))
-    return run_through_scan(call, _Activations(**functions))
+    results = run_through_scan(with_copies(call), _Activations(**functions))
+    return without_views(results) if axes.is_unbatched(call) or axes.is_batch_first(call) else results
 
 
 def run_through_scan(call: Call, activations: _Activations = _USUAL) -> Sequence[Tensor]:
@@ -89,7 +91,7 @@ def _run_direction(
         zoned = reference._zoned(call, index, times.view(-1, 1, 1), state, first_row)
     reverse, outputs = index % call.directions() == 1, len(state) if call.flags & RETURN_STATES else 1
     live = None if live is None else live.squeeze(-1)
-    loop = Loop(step, [x, *zoned], state, reverse, live, call.reset, outputs)
+    loop = Loop(step, [x, *zoned], state, reverse, live, call.reset, outputs, not call.flags & RECOMPUTE)
     run = run_in_python if x.shape[0] == 1 else run_loop  # a tape would run that step too
     histories, final = run(loop)
     return [final, histories]

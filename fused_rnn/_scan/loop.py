@@ -25,15 +25,14 @@ _RANDOM = ("rand", "dropout", "bernoulli", "normal", "multinomial", "gumbel", "p
 
 
 class Loop(NamedTuple):
-    step: Callable[
-        [Tensors, Tensors], Tensors
-    ]  # from one time of each input, and the state, to the next state
+    step: Callable[[Tensors, Tensors], Tensors]  # from one time's inputs and the state, to the next state
     inputs: Tensors  # each (T, B, ...)
     state: Tensors  # each (B, ...)
     reverse: bool = False
     live: Tensor | None = None  # (T, B). Where it is False the state is kept, and the outputs are zero
     reset: Tensor | None = None  # (T, B)
     outputs: int = 1  # how many parts of the state are returned for every step
+    records: bool = True  # else the backward pass runs the loop again first
 
     def times(self) -> range:
         return range(self.inputs[0].shape[0])[:: -1 if self.reverse else 1]
@@ -69,7 +68,7 @@ def run_loop(loop: Loop) -> tuple[Tensors, Tensors]:
     marks = [None if marks is None else marks.unsqueeze(-1) for marks in (loop.live, cuts)]
     flat = [*(_flat(input, 2) for input in loop.inputs), *(_flat(part, 1) for part in loop.state), *marks]
     operands = [t if t is None or t.dtype is fused.dtype else t.to(fused.dtype) for t in flat]
-    results = fused.kernel([*operands, *fused.constants], (steps, batch, loop.reverse))
+    results = fused.kernel([*operands, *fused.constants], (steps, batch, loop.reverse), loop.records)
     shaped = [
         (result if like.dim() == 2 else result.view(*result.shape[:-1], *like.shape[1:])).to(like.dtype)
         for result, like in zip(results, [*first[: loop.outputs], *first], strict=True)

@@ -138,6 +138,30 @@ def test_activations_combine_with_every_option(problem):
     torch.testing.assert_close(trial.run(), expected, rtol=1e-10, atol=1e-10)
 
 
+@pytest.mark.parametrize("shape", [(6, 4, 3), (6, 3), (4, 1, 3)])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_the_input_may_be_refilled_and_the_results_edited(shape, is_masked):
+    layer = build(fused_rnn, "LSTM", batch_first=True, activation=None if is_masked else F.elu)
+    input = torch.randn(shape)
+    marks = {"mask": torch.rand(shape[:-1]) < 0.7} if is_masked else {}
+    expected = torch.autograd.grad(layer(input, **marks)[0].relu().sum(), list(layer.parameters()))
+    buffer = input.numpy().copy()
+    results = layer(torch.from_numpy(buffer), **marks)
+    buffer[:] = 7
+    assert_same(torch.autograd.grad(results[0].relu_().sum(), list(layer.parameters())), expected)
+    assert not any(part.detach_().requires_grad for part in floats(results))
+
+
+def test_recompute_saves_less_with_activations_too():
+    def saved_bytes(recompute):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), lambda _: None):
+            fused_rnn.GRU(3, 32, activation=F.elu, recompute=recompute)(example("GRU", 100))
+        return sum(sizes)
+
+    assert saved_bytes(True) < 0.3 * saved_bytes(False)
+
+
 def test_an_activation_may_be_a_module_with_parameters():
     layer, input = build(fused_rnn, "GRU", activation=nn.PReLU(init=0.3)), example("GRU")
     state = random_state(layer, input)
