@@ -50,7 +50,11 @@ def render_tables(runs: list[Results]) -> str:
     blocks = []
     for device in dict.fromkeys(results.device for results in runs):
         chosen = [results for results in runs if results.device == device]
-        setups = dict.fromkeys(f"From `{run.command}`, with {tables.machine_line(run)}." for run in chosen)
+        machines = dict.fromkeys(map(tables.machine_line, chosen))
+        setups = [f"With {machine}." for machine in machines]
+        setups.append(
+            "Each file in [bench/results](../bench/results) starts with its command and its machine."
+        )
         blocks += [f"## Results: {device.upper()}", *setups]
         for results in chosen:
             suite = SUITES[results.suite]
