@@ -58,6 +58,11 @@ def have_storage(tensors: Sequence[Tensor | None]) -> bool:
     return True
 
 
+def check_length_shape(lengths: Tensor, batch: int) -> None:
+    if _differs(lengths.shape, (batch,)):
+        raise ValueError(f"lengths must have shape {(batch,)}, got {tuple(lengths.shape)}")
+
+
 def check_length_range(lengths: Tensor, steps: int) -> None:
     outside = lengths[(lengths < 0) | (lengths > steps)]
     if outside.numel():
@@ -217,8 +222,7 @@ def _check_sequence(call: Call) -> None:
             f"reset must have the input's shape less its last axis: {steps} steps and {batch} rows; got {got}"
         )
     if call.lengths is not None:
-        if _differs(call.lengths.shape, (batch,)):
-            raise ValueError(f"lengths must have shape {(batch,)}, got {tuple(call.lengths.shape)}")
+        check_length_shape(call.lengths, batch)
         if holds_values(call.lengths) and call.lengths.is_cpu:
             check_length_range(call.lengths, steps)
 

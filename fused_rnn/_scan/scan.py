@@ -10,6 +10,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from .. import reference
 from .._ops import axes
+from .._ops.checks import check_length_shape
 from .._ops.marks import Lengths, as_lengths, as_marks, check_marks, live_steps
 from .loop import Loop, Tensors, run_loop
 from .tape import DECOMPOSITIONS, PRIMITIVES
@@ -76,8 +77,8 @@ def make_loop(
         if part.dim() < 2 or part.shape[0] != batch:
             raise ValueError(f"each part of the state must have shape ({batch}, H), got {tuple(part.shape)}")
     lengths = as_lengths(lengths, input, steps)
-    if lengths is not None and lengths.shape != (batch,):
-        raise ValueError(f"lengths must have shape {(batch,)}, got {tuple(lengths.shape)}")
+    if lengths is not None:
+        check_length_shape(lengths, batch)
     live = live_steps(lengths, mask, steps)
     return Loop(partial(_call_cell, cell, state), [input], parts, reverse, live, reset)
 
