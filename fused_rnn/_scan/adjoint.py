@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import reduce
-from itertools import pairwise
+from functools import partial, reduce
+from itertools import compress, pairwise
 from operator import add
 from typing import NamedTuple
 
 from . import graph
 from .graph import Node, Outer, Recurrence, Window, columns, given, in_order, join, lanes, product, where
+from .reach import FLAT, Reach, differentiable_args
 
 
 def _split_ties(d: Node, a: Node, b: Node, loses: Node) -> Node:
@@ -48,7 +49,9 @@ RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "spread": lambda d, y, a: (graph.total(d),),
     "total": lambda d, y, a: (graph.spread(d, a.width),),
 }
-FLAT = {"detach", "less", "less_equal", "equal", "round"}
+# Their values or slopes may be infinite where their arguments are not.
+_SINGULAR = {"div", "sqrt", "pow", "exp", "expm1", "log", "log1p"}
+_LINEAR = {"add", "sub", "neg", "where", "spread", "total"}
 # Quicker to compute again than to store.
 _CHEAP = {
     *FLAT,
@@ -96,7 +99,7 @@ def differentiate(
     forward: Recurrence, record: Sequence[Node], needs: frozenset[int], present: Sequence[bool]
 ) -> Adjoint:
     """`present` says which of the results have a gradient. Any `record` is the last output."""
-    recurrence, result_of = _Derivation(forward, needs, present).adjoint()
+    recurrence, result_of = _Derivation(forward, needs, present, bool(record)).adjoint()
     stored, first = {}, 0
     for node in record:
         stored[node] = columns(
@@ -112,24 +115,46 @@ def differentiate(
     return Adjoint(recurrence, result_of)
 
 
-def _differentiable(node: Node) -> Sequence[Node]:
-    return () if node.op in FLAT else node.args
+def _finite_at_zeros(d: Node, value: Node) -> Node:
+    return where(lanes("equal", d, 0), where(lanes("abs", value) < math.inf, value, 0), value)
 
 
 class _Derivation:
-    def __init__(self, forward: Recurrence, needs: frozenset[int], present: Sequence[bool]) -> None:
+    def __init__(
+        self, forward: Recurrence, needs: frozenset[int], present: Sequence[bool], has_record: bool = False
+    ) -> None:
         self.forward, self.needs, self.present = forward, needs, present
         self.first_incoming = forward.operand_count + 1
         self.nodes = in_order(forward.roots())
         self.varies: set[Node] = set()
         for node in self.nodes:
-            source = node.detail.operand if node.op == "given" else None
-            source = node.detail[0].operand if node.op == "product" else source
             passes_on = node.op not in FLAT and not self.varies.isdisjoint(node.args)
-            if node.op == "state" or source in needs or passes_on:
+            if node.op == "state" or graph.operand_of(node) in needs or passes_on:
                 self.varies.add(node)
         self.shares: dict[Node, list[tuple[int, Node]]] = defaultdict(list)  # each with its first column
         self.outers: dict[int, list[Outer]] = defaultdict(list)
+        self.reach = self._reach(len(forward.outputs))
+        self.doubtful = self._doubtful() if has_record and present[len(forward.outputs) - 1] else set()
+
+    def _reach(self, output_count: int) -> Reach:
+        """From the results that have a gradient, counting only that many of the outputs."""
+        forward, inputs = self.forward, partial(differentiable_args, live=self.forward.live)
+        of_states = self.present[len(forward.outputs) :][: len(forward.carries)]
+        sums = compress(forward.sums, self.present[len(forward.outputs) + len(forward.carries) :])
+        seeds = [side for outers in sums for outer in outers for side in outer[:2]]
+        always = set(in_order([*compress(forward.outputs[:output_count], self.present), *seeds], inputs))
+        cones = [set(in_order([following], inputs)) for _, following in forward.carries]
+        exits, first_flag = [state for state, _ in forward.carries], self.first_incoming + len(self.present)
+        return Reach(always, cones, exits, of_states, first_flag, forward.live)
+
+    def _doubtful(self) -> set[Node]:
+        """A record's gradient has zeros for what was not read. These may meet one with an infinite slope."""
+        singular: set[Node] = set()
+        for node in self.nodes:
+            if node.op in _SINGULAR or not singular.isdisjoint(node.args):
+                singular.add(node)
+        without_record = self._reach(len(self.forward.outputs) - 1)
+        return {node for node in singular if not (node.op in _LINEAR or without_record.is_certain(node))}
 
     def adjoint(self) -> Adjoint:
         incoming_states = self._seed()
@@ -141,13 +166,16 @@ class _Derivation:
         result_of = {operand: index for index, operand in enumerate(outputs)}
 
         carries: list[tuple[Node, Node]] = []
-        for (state, _), incoming in zip(self.forward.carries, incoming_states, strict=True):
+        for (state, _), incoming, ever in zip(
+            self.forward.carries, incoming_states, self.reach.ever, strict=True
+        ):
             operand, starts_at_zero = state.detail
             if operand in self.needs and not starts_at_zero:
                 result_of[operand] = len(outputs) + len(carries)
-            carries.append((incoming, self._gathered(state)))
+            if ever or operand in result_of:
+                carries.append((incoming, self._gathered(state)))
         # A constant's gradient is summed over time in a state. Two biases of one gate share theirs.
-        operand_count, summed = self.first_incoming + len(self.present), {}
+        operand_count, summed = self.first_incoming + len(self.present) + len(incoming_states), {}
         for node in reached:
             if not node.detail.per_step:
                 if (share := self._gathered(node)) not in summed:
@@ -156,10 +184,11 @@ class _Derivation:
                     carries.append((so_far, so_far + share))
                 result_of[node.detail.operand] = summed[share]
 
-        result_of |= {operand: len(outputs) + len(carries) + i for i, operand in enumerate(self.outers)}
         sums = tuple(map(tuple, self.outers.values()))
         recurrence = Recurrence(operand_count + len(carries), tuple(outputs.values()), tuple(carries), sums)
-        return Adjoint(recurrence, result_of)
+        carries += self.reach.carries(recurrence.roots())
+        result_of |= {operand: len(outputs) + len(carries) + i for i, operand in enumerate(self.outers)}
+        return Adjoint(recurrence._replace(carries=tuple(carries)), result_of)
 
     def _seed(self) -> list[Node]:
         """Returns the states that carry the forward states' adjoints."""
@@ -167,21 +196,16 @@ class _Derivation:
         for output, (operand, is_present) in zip(self.forward.outputs, incoming, strict=False):
             if is_present:
                 self._send(output, given(operand, output.width, True))
-        states, unreached = [], {}
-        for (state, following), (operand, is_present) in zip(self.forward.carries, incoming, strict=False):
+        states = []
+        carried = zip(self.forward.carries, self.reach.ever, incoming, strict=False)
+        for (_, following), ever, (operand, is_present) in carried:
             states.append(graph.state(operand, following.width, not is_present))
-            if is_present:
+            if ever:
                 self._send(following, states[-1])
-            else:
-                unreached[state] = following, states[-1]
         for outers, (operand, is_present) in zip(self.forward.sums, incoming, strict=True):
             for left, right, window in outers if is_present else ():
                 self._send(left, product(right, window._replace(operand=operand), True, left.width))
                 self._send(right, product(left, window._replace(operand=operand), False, right.width))
-        # A state that leads to no loss gets no adjoint: a zero one would make NaN of an infinite slope.
-        while reached := [node for node in in_order(list(self.shares), _differentiable) if node in unreached]:
-            for state in reached:
-                self._send(*unreached.pop(state))
         return states
 
     def _send(self, node: Node, share: Node | None, first_column: int = 0) -> None:
@@ -206,16 +230,19 @@ class _Derivation:
                 self._send(part, columns(d, first, part.width))
                 first += part.width
         elif node.op == "product":
-            self._through_product(node.args, d, *node.detail)
+            self._through_product(node, d, *node.detail)
         else:
-            for arg, share in zip(node.args, RULES[node.op](d, node, *node.args), strict=True):
-                self._send(arg, share)
+            shares = RULES[node.op](d, *self.reach.values_for_rule(node, node))
+            for arg, share in zip(node.args, shares, strict=True):
+                self._send(arg, _finite_at_zeros(d, share) if share and node in self.doubtful else share)
 
-    def _through_product(self, args: Sequence[Node], d: Node, window: Window, transposed: bool) -> None:
-        operand, *bias = args
-        self._send(operand, product(d, window, not transposed, operand.width))
+    def _through_product(self, node: Node, d: Node, window: Window, transposed: bool) -> None:
+        operand, *bias = node.args
+        self._send(operand, self.reach.guard(node, product(d, window, not transposed, operand.width), 0))
         for row in bias:
             self._send(row, d)
         if window.operand in self.needs:
-            left, right = (d, operand) if transposed else (operand, d)
-            self.outers[window.operand].append(Outer(left, right, window))
+            factor = self.reach.guard(node, operand, 0)
+            if node in self.doubtful:
+                factor = _finite_at_zeros(graph.total(lanes("abs", d)), factor)
+            self.outers[window.operand].append(Outer(*((d, factor) if transposed else (factor, d)), window))

@@ -83,6 +83,7 @@ class Recurrence(NamedTuple):
     outputs: tuple[Node, ...]
     carries: tuple[tuple[Node, Node], ...]  # a state, and its next value
     sums: tuple[tuple[Outer, ...], ...] = ()
+    live: Node | None = None  # one column. Where it is 0 a row keeps its states
 
     def roots(self) -> list[Node]:
         terms = [side for outers in self.sums for outer in outers for side in (outer.left, outer.right)]
@@ -205,8 +206,11 @@ def substitute(roots: Sequence[Node], replacements: dict[Node, Node]) -> dict[No
     return new
 
 
+def operand_of(node: Node) -> int | None:
+    """The one that it reads at every step: a given's rows, or a product's matrix."""
+    source = node.detail[0] if node.op == "product" else node.detail
+    return source.operand if node.op in ("given", "product") else None
+
+
 def operands_of(recurrence: Recurrence) -> set[int]:
-    """Those that it reads at every step."""
-    nodes = in_order(recurrence.roots())
-    matrices = {node.detail[0].operand for node in nodes if node.op == "product"}
-    return matrices | {node.detail.operand for node in nodes if node.op == "given"}
+    return {operand for operand in map(operand_of, in_order(recurrence.roots())) if operand is not None}

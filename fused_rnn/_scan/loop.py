@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _torch
 from .._export.standard import why_no_kernels
-from .._ops.checks import autocast_dtype, check_storage
+from .._ops.checks import autocast_dtype, check_storage, holds_values, is_recorded
 from .._ops.transforms import rules_apply
 from .autograd import Kernel, kernel_of
 from .graph import Unfusable
@@ -91,9 +91,7 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
     """Really runs it, so that a loop can go on from its results. Also the kernel, or why there is none."""
     for tensor in (*loop.inputs, *loop.state):
         check_storage(tensor)
-    t, device = loop.times()[0], loop.inputs[0].device
-    # Aliases, since the cell may also have captured the initial state, and two parts may be one tensor.
-    inputs, state = _entering(loop, cuts, t, [x[t] for x in loop.inputs], [part[...] for part in loop.state])
+    device, (inputs, state) = loop.inputs[0].device, _first_arguments(loop, cuts)
     surroundings, generators = Surroundings(loop.step), _generator_states(device)
     tape = Tape([*inputs, *state])
     first = tape.run(loop.step, inputs, state)
@@ -169,23 +167,60 @@ def _choose(rows: Tensor, chosen: Tensor, other: Tensor | None) -> Tensor:
     return torch.where(condition, chosen, torch.zeros_like(chosen) if other is None else other)
 
 
-def _entering(
-    loop: Loop, cuts: Tensor | None, t: int, inputs: Tensors, state: Tensors
-) -> tuple[Tensors, Tensors]:
+def _cut(state: Tensors, rows: Tensor) -> Tensors:
+    return [_choose(~rows, part, None) for part in state]
+
+
+def _first_arguments(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Tensors]:
+    """Each row's inputs and state at its first live step. A row that has none borrows another's.
+
+    They are new tensors, since the cell may also have captured the initial state, and two parts may be one.
+    """
+    t: Any = -1 if loop.reverse else 0
+    rows: Any = ...
     if loop.live is not None:
-        inputs = [_choose(loop.live[t], input, None) for input in inputs]  # padding may hold NaN
-    return inputs, state if cuts is None else [_choose(~cuts[t], part, None) for part in state]
+        has_any, live = loop.live.any(0), (loop.live.flip(0) if loop.reverse else loop.live).int()
+        rows = torch.where(has_any, torch.arange(len(has_any), device=live.device), has_any.int().argmax())
+        t = len(live) - 1 - live.argmax(0)[rows] if loop.reverse else live.argmax(0)[rows]
+    state = [part[rows] for part in loop.state]
+    if cuts is not None:
+        state = _cut(state, cuts[t, rows])
+    return [input[t, rows] for input in loop.inputs], state
+
+
+class _Unused(torch.autograd.Function):
+    """Gives its argument no gradient, which unlike a zero one survives an infinite slope."""
+
+    forward = staticmethod(lambda ctx, tensor: tensor.clone())
+    backward = staticmethod(lambda ctx, gradient: None)
 
 
 def run_in_python(loop: Loop, first: Tensors | None = None) -> tuple[Tensors, Tensors]:
-    """`first` is the first step's result, if it has been run."""
+    """`first` is the first step's result, if it has been run.
+
+    A row that is not live repeats a step that is. Of padding or zeros the cell might make 0 / 0, and though
+    that result is dropped, the weights' gradients would be NaN.
+    """
     frames, cuts, state, history = [input.unbind() for input in loop.inputs], loop.cuts(), loop.state, {}
+    live = loop.live if loop.inputs[0].shape[1] else None
+    given = [] if live is None else [part for parts in _first_arguments(loop, cuts) for part in parts]
+    is_all_padding = live is not None and _can_read(live) and not live.any()
     for t in loop.times():
-        inputs, state = _entering(loop, cuts, t, [frame[t] for frame in frames], state)
-        new, first = loop.step(inputs, state) if first is None else first, None
+        state = state if cuts is None else _cut(state, cuts[t])
+        arguments = [*(frame[t] for frame in frames), *state]
+        if live is not None:
+            given = [_choose(live[t], new, old) for new, old in zip(arguments, given, strict=True)]
+            arguments = [part.clone() for part in given]  # the cell may edit them
+        new = loop.step(arguments[: len(frames)], arguments[len(frames) :]) if first is None else first
+        new, first = list(map(_Unused.apply, new)) if is_all_padding else new, None
         history[t] = new[: loop.outputs]
-        if loop.live is not None:
-            history[t] = [_choose(loop.live[t], part, None) for part in history[t]]
-            new = [_choose(loop.live[t], after, before) for after, before in zip(new, state, strict=True)]
+        if live is not None:
+            history[t] = [_choose(live[t], part, None) for part in history[t]]
+            new = [_choose(live[t], after, before) for after, before in zip(new, state, strict=True)]
         state = new
     return [torch.stack(parts) for parts in zip(*(history[t] for t in sorted(history)), strict=True)], state
+
+
+def _can_read(marks: Tensor) -> bool:
+    is_captured = marks.is_cuda and torch.cuda.is_current_stream_capturing()
+    return holds_values(marks) and not (is_captured or is_recorded())

@@ -5,8 +5,9 @@ from operator import add
 from typing import NamedTuple
 
 from . import graph
-from .adjoint import FLAT, RULES
+from .adjoint import RULES
 from .graph import Node, Outer, Recurrence, columns, in_order, join, product
+from .reach import FLAT, Reach, differentiable_args
 
 
 class Tangent(NamedTuple):
@@ -19,7 +20,7 @@ class Tangent(NamedTuple):
 
 def push_forward(forward: Recurrence, moving: frozenset[int]) -> Tangent:
     """`moving` are the operands that have a tangent."""
-    shift = forward.operand_count
+    shift, reach = forward.operand_count, _reach(forward, moving)
     found: dict[Node, Node] = {}  # what is missing is zero
 
     def of(node: Node) -> Node:
@@ -48,8 +49,8 @@ def push_forward(forward: Recurrence, moving: frozenset[int]) -> Tangent:
         if node.op == "where":
             return [graph.where(node.args[0], of(node.args[1]), of(node.args[2]))]
         # Lane by lane, a derivative is its own transpose.
-        rule = RULES[node.op]
-        return [rule(found[arg], node, *node.args)[i] for i, arg in enumerate(node.args) if arg in found]
+        rule, moved_args = RULES[node.op], [(i, arg) for i, arg in enumerate(node.args) if arg in found]
+        return [rule(found[arg], *reach.values_for_rule(node, arg))[i] for i, arg in moved_args]
 
     for node in in_order(forward.roots()):
         if present := [term for term in terms(node) if term is not None]:
@@ -61,15 +62,31 @@ def push_forward(forward: Recurrence, moving: frozenset[int]) -> Tangent:
         return tuple(moved) or (outers[0]._replace(left=of(outers[0].left)),)
 
     recurrence = Recurrence(
-        2 * shift,
+        2 * shift + len(forward.carries),
         (*forward.outputs, *map(of, forward.outputs)),
         (*forward.carries, *((of(state), of(following)) for state, following in forward.carries)),
         (*forward.sums, *map(of_sum, forward.sums)),
     )
+    flags = reach.carries(recurrence.roots())
     values: list[int] = []
     tangents: list[int] = []
-    for count in map(len, (forward.outputs, forward.carries, forward.sums)):
-        first = 2 * len(values)
+    for results, skipped in (forward.outputs, 0), (forward.carries, 0), (forward.sums, len(flags)):
+        first, count = 2 * len(values) + skipped, len(results)
         values += range(first, first + count)
         tangents += range(first + count, first + 2 * count)
-    return Tangent(recurrence, values, tangents)
+    return Tangent(recurrence._replace(carries=(*recurrence.carries, *flags)), values, tangents)
+
+
+def _reach(forward: Recurrence, moving: frozenset[int]) -> Reach:
+    nodes = in_order(forward.roots())
+
+    def downstream(sources: set[Node]) -> set[Node]:
+        for node in nodes:
+            if not sources.isdisjoint(differentiable_args(node, forward.live)):
+                sources.add(node)
+        return sources
+
+    always = downstream({node for node in nodes if graph.operand_of(node) in moving})
+    cones, exits = [downstream({state}) for state, _ in forward.carries], [new for _, new in forward.carries]
+    start = [state.detail[0] in moving for state, _ in forward.carries]
+    return Reach(always, cones, exits, start, 2 * forward.operand_count, forward.live)

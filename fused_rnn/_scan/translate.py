@@ -83,7 +83,7 @@ class _Translator:
         if self.live:
             results = [where(self.live, new, old) for new, old in zip(results, entering, strict=True)]
         carries = tuple(zip(states, results, strict=True))
-        recurrence = Recurrence(self.first_constant + len(self.constants), outputs, carries)
+        recurrence = Recurrence(self.first_constant + len(self.constants), outputs, carries, live=self.live)
         return Translation(recurrence, [(number, shape) for number, shape, _ in self.constants])
 
     def guard(self, node: Node) -> Node:

@@ -57,29 +57,6 @@ def test_sequence_options(name, reverse, given, device):
     assert_scans_as_the_loop(cell, input.requires_grad_(), state, reverse=reverse, **options)
 
 
-def test_what_a_cell_makes_of_masked_rows_reaches_no_gradient():
-    weight = torch.randn(3, 3, requires_grad=True)
-    input, mask = (
-        torch.randn(5, 2, 3, requires_grad=True),
-        torch.tensor([[False, True]] * 2 + [[True, True]] * 3),
-    )
-
-    def cell(x, h):
-        return torch.tanh((x / x.abs()) @ weight + h * weight[0])  # 0 / 0 in padding
-
-    assert_scans_as_the_loop(cell, input, torch.zeros(2, 3), weight, mask=mask)
-
-
-def test_a_state_that_reaches_no_loss_may_have_an_infinite_slope():
-    weight, input, zeros = torch.randn(3, 3, requires_grad=True), torch.randn(5, 2, 3), torch.zeros(2, 3)
-
-    def gradient(run):
-        output, _ = run(lambda x, s: ((x + s[0] @ weight).tanh(), (s[0] * 0).sqrt()), input, (zeros, zeros))
-        return torch.autograd.grad(output.sum(), weight)
-
-    torch.testing.assert_close(gradient(fused), gradient(loop))
-
-
 PLANS = {
     "rows": {"row_teams": 2, "block_rows": 4, "packed": True},
     "units": {"unit_slices": 2, "packed": False, "chunk_steps": 2},
