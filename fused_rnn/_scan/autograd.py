@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _torch
+from .._native import _C
 from .._ops.asked import asked_for
 from .._ops.checks import check_storage
 from .._ops.kernels import call_op
@@ -18,22 +19,34 @@ from .._ops.transforms import apply, rules_apply, wants_gradient
 from .adjoint import choose_record, differentiate
 from .encode import Program, encode
 from .evaluate import evaluate
-from .graph import Node, Recurrence, join, operands_of
+from .graph import Node, Recurrence, in_order, join, operands_of
 from .mapped import Folding, fold, plan_folding, sums_by_sample
 from .tangent import Tangent, push_forward
 
 _run_program = torch.ops.fused_rnn.run_program.default
 Extent = tuple[int, int, bool]  # steps, batch, and whether time runs in reverse
 Needs = frozenset[int]  # operands, by number
+_WORTH_ASKING = 2**26  # multiply-adds, against up to 40 µs for asked_for
+
+
+class Hidden(NamedTuple):
+    """The records, and their gradients. No user gets to see them, so their memory can be used again."""
+
+    operands: frozenset[int] = frozenset()
+    results: frozenset[int] = frozenset()
 
 
 class Kernel:
     """A recurrence, with its program and its derivatives, each made when it is first wanted."""
 
     def __init__(
-        self, recurrence: Recurrence, needs: Needs = frozenset(), record: Sequence[Node] = ()
+        self,
+        recurrence: Recurrence,
+        needs: Needs = frozenset(),
+        record: Sequence[Node] = (),
+        hidden: Hidden = Hidden(),  # noqa: B008
     ) -> None:
-        self.recurrence, self.needs, self.record = recurrence, needs, record
+        self.recurrence, self.needs, self.record, self.hidden = recurrence, needs, record, hidden
         self._recording: dict[Needs, Kernel] = {}
         self._adjoints: dict[tuple[Needs, tuple[bool, ...]], tuple[Kernel, dict[int, int]]] = {}
         self._tangents: dict[Needs, tuple[Kernel, Tangent]] = {}
@@ -48,6 +61,12 @@ class Kernel:
         return operands_of(self.adjoint(self.needs, (True,) * results)[0].recurrence)
 
     @cached_property
+    def weights(self) -> int:
+        """The multiply-adds of one row's products."""
+        products = [node for node in in_order(self.recurrence.roots()) if node.op == "product"]
+        return sum(node.width * node.args[0].width for node in products)
+
+    @cached_property
     def folded(self) -> tuple["Kernel", Folding]:
         folding = plan_folding(self.recurrence)
         return Kernel(folding.recurrence) if self.recurrence.sums else self, folding
@@ -57,14 +76,19 @@ class Kernel:
         if needs not in self._recording:
             record, outputs = choose_record(self.recurrence, needs), self.recurrence.outputs
             longer = self.recurrence._replace(outputs=(*outputs, join(record))) if record else self.recurrence
-            self._recording[needs] = Kernel(longer, needs, record)
+            hidden = (
+                self.hidden._replace(results=self.hidden.results | {len(outputs)}) if record else self.hidden
+            )
+            self._recording[needs] = Kernel(longer, needs, record, hidden)
         return self._recording[needs]
 
     def adjoint(self, needs: Needs, present: tuple[bool, ...]) -> tuple["Kernel", dict[int, int]]:
         """Where `present` says which results have a gradient. With it, the result for each operand."""
         if (needs, present) not in self._adjoints:
             recurrence, result_of = differentiate(self.recurrence, self.record, needs, present)
-            self._adjoints[needs, present] = Kernel(recurrence), result_of
+            operands = self.hidden.operands | {self.recurrence.operand_count}
+            hidden = Hidden(operands, frozenset(result_of[i] for i in operands & result_of.keys()))
+            self._adjoints[needs, present] = Kernel(recurrence, hidden=hidden), result_of
         return self._adjoints[needs, present]
 
     def tangent(self, tangents: Sequence[Tensor | None]) -> tuple["Kernel", Tangent]:
@@ -79,6 +103,8 @@ class Kernel:
 
         Without `records`, a backward pass has to run the recurrence again first.
         """
+        if is_direct(operands):
+            return self._eagerly(operands, extent, records)
         if not rules_apply(operands):
             return evaluate(self.recurrence, operands, *extent)
         if _may_unpack_duals(operands):  # a Function's jvp would compute the values a second time
@@ -96,25 +122,47 @@ class Kernel:
         results = kernel._differentiably([*operands, *unused, *tangents], extent, records=False)
         return [results[index] for index in places.values], [results[index] for index in places.tangents]
 
+    def _eagerly(self, operands: Sequence[Any], extent: Extent, records: bool) -> list[Tensor]:
+        wanted = [i for i, t in enumerate(operands) if t is not None and t.requires_grad]
+        if not (wanted and torch.is_grad_enabled()):
+            return self.run(operands, extent)
+        return self._through(_EagerRecur.apply, operands, extent, frozenset(wanted if records else ()))
+
     def _differentiably(self, operands: Sequence[Any], extent: Extent, records: bool) -> list[Tensor]:
         needs = frozenset(i for i, t in enumerate(operands) if torch.is_grad_enabled() and wants_gradient(t))
         if not needs and not _torch.is_transformed():
             return self.run(operands, extent)
-        kernel = self.recording(needs) if needs and records else self
+        return self._through(partial(apply, _Recur), operands, extent, needs if records else frozenset())
+
+    def _through(
+        self, function: Any, operands: Sequence[Any], extent: Extent, recorded: Needs
+    ) -> list[Tensor]:
+        kernel = self.recording(recorded) if recorded else self
         present = [index for index, operand in enumerate(operands) if operand is not None]
-        results = list(apply(_Recur, _Run(kernel, extent, present), *[operands[index] for index in present]))
+        results = list(function(_Run(kernel, extent, present), *[operands[index] for index in present]))
         if kernel is not self and kernel.record:
             del results[len(self.recurrence.outputs)]
         return results
 
     def run(self, operands: Sequence[Any], extent: Extent) -> list[Tensor]:
         program = self.program
+        given = [operands[index] for index in program.operands]
+        # The dispatcher takes as long as a few steps.
+        is_watched, arguments = _torch.is_watched(None), (*extent, self.hidden.results)
+        if not is_watched and (results := _C.run_program(program.words, given, *arguments, False)):
+            return results
         laid_out = [_laid_out(operands[index], index in program.matrices) for index in program.operands]
-        return call_op(_run_program, program.words, laid_out, *extent)
+        results = None if is_watched else _C.run_program(program.words, laid_out, *arguments, True)
+        return results or call_op(_run_program, program.words, laid_out, *extent)
 
 
 # Steps that differ only in their batch have one recurrence.
 kernel_of = lru_cache(maxsize=256)(Kernel)
+
+
+def is_direct(tensors: Sequence[Tensor | None]) -> bool:
+    """The usual call, which is quick to tell: plain CPU tensors, and nothing transforms or watches them."""
+    return _torch.is_eager() and not _torch.is_watched(None) and _C.are_readable(tensors)
 
 
 def _may_unpack_duals(operands: Sequence[Any]) -> bool:
@@ -141,6 +189,10 @@ def _laid_out(operand: Tensor, is_matrix: bool) -> Tensor:
     return operand if is_plain else check_storage(operand).contiguous()
 
 
+def _summed(gradient: Tensor, shape: torch.Size) -> Tensor:
+    return gradient if gradient.shape == shape else gradient.sum_to_size(shape)
+
+
 @dataclass
 class _Run:
     """torch.func walks a Function's arguments several times, so only tensors are arguments of their own."""
@@ -151,8 +203,10 @@ class _Run:
 
     def in_places(self, values: Sequence[Any]) -> list[Any]:
         """One for each operand."""
-        found = dict(zip(self.present, values, strict=True))
-        return [found.get(index) for index in range(self.kernel.recurrence.operand_count)]
+        places = [None] * self.kernel.recurrence.operand_count
+        for index, value in zip(self.present, values, strict=True):
+            places[index] = value
+        return places
 
 
 class _Recur(torch.autograd.Function):
@@ -179,7 +233,8 @@ class _Recur(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         run, (*tensors, record), wanted = ctx.run, ctx.saved_tensors, ctx.needs_input_grad[1:]
         kernel, (steps, batch, reverse), operands = run.kernel, run.extent, run.in_places(tensors)
-        if _torch.is_eager():
+        is_worth_asking = torch.is_grad_enabled() or steps * batch * kernel.weights > _WORTH_ASKING
+        if is_worth_asking and _torch.is_eager():
             wanted = asked_for(ctx, wanted, range(len(tensors)))
         needs = frozenset(compress(run.present, wanted))
         if not needs or all(gradient is None for gradient in incoming):
@@ -191,10 +246,10 @@ class _Recur(torch.autograd.Function):
                 incoming = (*incoming[:last], None, *incoming[last:])
         adjoint, result_of = kernel.adjoint(needs, tuple(gradient is not None for gradient in incoming))
         # torch.func asks for create_graph whether or not it will differentiate again.
-        records = _torch.transforms().count("grad") > 1 or not _torch.is_transformed()
+        records = not _torch.is_transformed() or _torch.transforms().count("grad") > 1
         results = adjoint([*operands, record, *incoming], (steps, batch, not reverse), records)
         return None, *(
-            results[result_of[index]].sum_to_size(shape) if index in result_of else None
+            _summed(results[result_of[index]], shape) if index in result_of else None
             for index, shape in zip(run.present, ctx.shapes, strict=True)
         )
 
@@ -224,3 +279,15 @@ class _Recur(torch.autograd.Function):
         sums = sums_by_sample(kernel.recurrence.sums, folding, operands, results, (steps, count, batch))
         by_row = [result.unflatten(-2, (count, batch)) for result in (*outputs, *states)]
         return (*by_row, *sums), (*[1] * len(outputs), *[0] * (len(states) + len(sums)))
+
+
+class _EagerRecur(torch.autograd.Function):
+    """The same outside torch.func, which needs setup_context. That style costs 20 µs more."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = _Recur.forward(*arguments)
+        _Recur.setup_context(ctx, arguments, output)
+        return output
+
+    backward = staticmethod(_Recur.backward)

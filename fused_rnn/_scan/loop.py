@@ -13,7 +13,7 @@ from .. import _torch
 from .._export.standard import why_no_kernels
 from .._ops.checks import autocast_dtype, check_storage, holds_values, is_recorded
 from .._ops.transforms import rules_apply
-from .autograd import Kernel, kernel_of
+from .autograd import Kernel, is_direct, kernel_of
 from .graph import Unfusable
 from .proof import why_unproved
 from .surroundings import Surroundings
@@ -25,7 +25,7 @@ _RANDOM = ("rand", "dropout", "bernoulli", "normal", "multinomial", "gumbel", "p
 
 
 class Loop(NamedTuple):
-    step: Callable[[Tensors, Tensors], Tensors]  # from one time's inputs and the state, to the next state
+    step: Callable[[Tensors, Tensors], Any]  # from one time's inputs and the state, to the next state
     inputs: Tensors  # each (T, B, ...)
     state: Tensors  # each (B, ...)
     reverse: bool = False
@@ -33,6 +33,8 @@ class Loop(NamedTuple):
     reset: Tensor | None = None  # (T, B)
     outputs: int = 1  # how many parts of the state are returned for every step
     records: bool = True  # else the backward pass runs the loop again first
+    # From the step's result and the state before it, to the parts of the next. No tape watches this.
+    unpack: Callable[[Any, Tensors], Tensors] = lambda result, state: result
 
     def times(self) -> range:
         return range(self.inputs[0].shape[0])[:: -1 if self.reverse else 1]
@@ -69,16 +71,15 @@ def run_loop(loop: Loop) -> tuple[Tensors, Tensors]:
     flat = [*(_flat(input, 2) for input in loop.inputs), *(_flat(part, 1) for part in loop.state), *marks]
     operands = [t if t is None or t.dtype is fused.dtype else t.to(fused.dtype) for t in flat]
     results = fused.kernel([*operands, *fused.constants], (steps, batch, loop.reverse), loop.records)
-    shaped = [
-        (result if like.dim() == 2 else result.view(*result.shape[:-1], *like.shape[1:])).to(like.dtype)
-        for result, like in zip(results, [*first[: loop.outputs], *first], strict=True)
-    ]
+    shaped = [_like(*pair) for pair in zip(results, [*first[: loop.outputs], *first], strict=True)]
     return shaped[: loop.outputs], shaped[loop.outputs :]
 
 
 def why_not_tried(loop: Loop) -> str:
     """Where the loop itself is what is wanted, or all that there is."""
     tensors = [*loop.inputs, *loop.state]
+    if is_direct(tensors):
+        return ""
     if not rules_apply(tensors):
         return "the call is being traced or transformed, or its tensors are empty or not ordinary ones"
     device = tensors[0].device
@@ -94,9 +95,11 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
     device, (inputs, state) = loop.inputs[0].device, _first_arguments(loop, cuts)
     surroundings, generators = Surroundings(loop.step), _generator_states(device)
     tape = Tape([*inputs, *state])
-    first = tape.run(loop.step, inputs, state)
-    results = tuple([tape.slot_of(part) for part in first])
+    first = loop.unpack(tape.run(loop.step, inputs, state), state)
+    results, (_, tensors, foreign, odd, *_) = tape.slots_of(first), tape.ledger
 
+    if odd:
+        return first, f"uses a {type(odd[0]).__name__} that is not an ordinary dense tensor"
     if tape.objection:
         return first, tape.objection
     if not all(map(torch.equal, generators, _generator_states(device))):
@@ -106,7 +109,7 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
         return first, "has a side effect at each step: it changes an attribute, a variable or a container"
     if surroundings.opaque:
         return first, f"uses {surroundings.opaque}, which scan cannot see into"
-    if any(id(t) not in surroundings.tensors and type(t) is Tensor for t in tape.foreign):
+    if any(type(t) is Tensor and not surroundings.have(t) for t in foreign):
         return first, "uses a tensor that comes from NumPy, TorchScript, an extension or an autograd.Function"
     if not all(part.is_floating_point() and part.device == device for part in (*state, *first)):
         return first, "has a state that is not floating-point, or lies on another device"
@@ -130,7 +133,7 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
         return first, compiled
     kernel, constants, dtype = compiled
     return first, Fused(
-        kernel, [_prepared(tape.tensors[n], shape, dtype, device) for n, shape in constants], dtype
+        kernel, [_prepared(tensors[n], shape, dtype, device) for n, shape in constants], dtype
     )
 
 
@@ -150,6 +153,11 @@ def _compile(step: Step) -> tuple[Kernel, list[tuple[int, tuple[int, ...]]], tor
 def _prepared(constant: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     constant = constant if constant.shape == shape else constant.reshape(shape)
     return constant if constant.dtype is dtype and constant.device == device else constant.to(device, dtype)
+
+
+def _like(result: Tensor, part: Tensor) -> Tensor:
+    result = result if part.dim() == 2 else result.view(*result.shape[:-1], *part.shape[1:])
+    return result if result.dtype is part.dtype else result.to(part.dtype)
 
 
 def _flat(tensor: Tensor, leading: int) -> Tensor:
@@ -211,7 +219,7 @@ def run_in_python(loop: Loop, first: Tensors | None = None) -> tuple[Tensors, Te
         if live is not None:
             given = [_choose(live[t], new, old) for new, old in zip(arguments, given, strict=True)]
             arguments = [part.clone() for part in given]  # the cell may edit them
-        new = loop.step(arguments[: len(frames)], arguments[len(frames) :]) if first is None else first
+        new = first or loop.unpack(loop.step(arguments[: len(frames)], arguments[len(frames) :]), state)
         new, first = list(map(_Unused.apply, new)) if is_all_padding else new, None
         history[t] = new[: loop.outputs]
         if live is not None:

@@ -80,7 +80,15 @@ def make_loop(
     if lengths is not None:
         check_length_shape(lengths, batch)
     live = live_steps(lengths, mask, steps)
-    return Loop(partial(_call_cell, cell, state), [input], parts, reverse, live, reset)
+    return Loop(
+        partial(_call_cell, cell, state),
+        [input],
+        parts,
+        reverse,
+        live,
+        reset,
+        unpack=partial(_next_state, state),
+    )
 
 
 def _parts(state: Any, name: str) -> Tensors:
@@ -97,14 +105,17 @@ def _shaped_like(state: Any, parts: Tensors) -> Any:
     return state._make(parts) if hasattr(state, "_make") else (list if type(state) is list else tuple)(parts)
 
 
-def _call_cell(cell: Cell, like: Any, inputs: Tensors, state: Tensors) -> Tensors:
+def _call_cell(cell: Cell, like: Any, inputs: Tensors, state: Tensors) -> Any:
     try:
-        result = cell(inputs[0], _shaped_like(like, state))
+        return cell(inputs[0], _shaped_like(like, state))
     except (RuntimeError, ValueError) as error:
         if type(error) not in (RuntimeError, ValueError):
             raise
         shapes = f"an input of shape {tuple(inputs[0].shape)} and a state of {_describe(state)}"
         raise type(error)(f"the cell failed on {shapes}: {error}") from error
+
+
+def _next_state(like: Any, result: Any, state: Tensors) -> Tensors:
     new = _parts(result, "the cell's result")
     if isinstance(result, Tensor) != isinstance(like, Tensor) or [t.shape for t in new] != [
         t.shape for t in state

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,13 +33,17 @@ _STORES = [name for name in vars(nn.Module()) if name.endswith(("hooks", "parame
 _BUILT_IN = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
-def _is_a_library_s(module_name: Any) -> bool:
+@lru_cache(maxsize=1024)
+def _is_a_library_s(module_name: str | None) -> bool:
     return str(module_name).partition(".")[0] in _LIBRARIES
 
 
 @lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+def _names_in(code: CodeType, module_name: str | None) -> frozenset[str] | None:
+    """None for a library's code, which is not followed."""
+    if _is_a_library_s(module_name):
+        return None
+    inner = [_names_in(part, module_name) or () for part in code.co_consts if isinstance(part, CodeType)]
     return frozenset(code.co_names).union(*inner)
 
 
@@ -65,7 +69,9 @@ _ROLES: list[tuple[Any, Any]] = [
 
 
 def _is_plain_class(kind: type) -> bool:
-    return not (_is_a_library_s(kind.__module__) or kind.__flags__ & _BUILT_IN or vars(kind).get("__slots__"))
+    return not (
+        _is_a_library_s(str(kind.__module__)) or kind.__flags__ & _BUILT_IN or vars(kind).get("__slots__")
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -81,60 +87,64 @@ def _role_of(kind: Any) -> Any:
     return "object"
 
 
+class Walk(NamedTuple):
+    """csrc/binding/python/surroundings.cpp adds the usual objects: tensors, functions and what holds others."""
+
+    seen: dict[int, Any]  # by id
+    holders: list[Any]
+    lookups: list[tuple[Mapping[str, Any], Iterable[str]]]
+    names: set[str]  # that the code has
+    role_of: Callable[[Any], Any] = _role_of
+    names_in: Callable[..., Any] = _names_in
+    longest: int = _LONGEST
+
+
 class Surroundings:
     def __init__(self, root: Any) -> None:
-        self.tensors: set[int] = set()  # by id
         self.opaque = ""  # names something whose doings cannot be seen
-        self._holders: list[Any] = []
+        self._walked = Walk({}, [], [], {"forward"})
+        self._seen, self._holders, lookups, self._names = self._walked[:4]
+        self._compared: set[int] = set()  # the ids of long containers' items
         self._probes: list[tuple[Callable[[Any], Any], Any]] = []
-        self._lookups: list[tuple[Mapping[str, Any], Iterable[str]]] = []
         self._namespaces: list[Mapping[str, Any]] = []  # of classes and modules: only what code names counts
         self._attributes: list[Mapping[str, Any]] = []  # of instances: likewise, since models are huge
-        self._names = {"forward"}
         self._walk(root)
-        self._lookups += [(namespace, self._names) for namespace in self._namespaces]
+        lookups += [(namespace, self._names) for namespace in self._namespaces]
         self._objects, self._values = self._read()
+
+    def have(self, item: Any) -> bool:
+        return id(item) in self._seen or id(item) in self._compared
 
     def have_changed(self) -> bool:
         objects, values = self._read()
         return not _C.are_same(objects, self._objects) or values != self._values
 
     def _read(self) -> tuple[list[Any], list[Any]]:
-        named = [namespace.get(name) for namespace, names in self._lookups for name in names]
-        return gc.get_referents(*self._holders) + named, [read(source) for read, source in self._probes]
+        return _C.read_walked(self._walked), [read(source) for read, source in self._probes]
 
     def _walk(self, root: Any) -> None:
-        seen: dict[int, Any] = {}
-        frontier = [root, *_torch.GLOBAL_HOOKS]
-        while frontier and len(seen) < _MOST_OBJECTS:
-            holders, following = [], []
-            for item in frontier:
-                role = _role_of(type(item))  # type: ignore[arg-type]
-                if role == "inert" or id(item) in seen:
-                    continue
-                seen[id(item)] = item
-                if role == "object" or (role == "container" and len(item) <= _LONGEST):
-                    holders.append(item)
-                elif role == "tensor":
-                    self.tensors.add(id(item))
-                elif role == "function":
-                    following += self._enter_function(item)
-                elif role == "namespace":
-                    following += self._enter_namespace(item)
+        frontier, name_count = [root, *_torch.GLOBAL_HOOKS], 0
+        while frontier and len(self._seen) < _MOST_OBJECTS:
+            frontier, others = _C.walk_objects(self._walked, frontier)
+            for role, item in others:
+                if role == "namespace":
+                    frontier += self._enter_namespace(item)
                 elif role == "instance":
-                    following += self._enter_instance(item)
+                    frontier += self._enter_instance(item)
                 elif role == "cache":
-                    following += gc.get_referents(item)
+                    frontier += gc.get_referents(item)
                 elif role == "container":
                     self._enter_long_container(item)
                 elif role == "opaque":
                     self.opaque = "TorchScript" if callable(item) else "itertools.cycle"
                 else:
                     self._probes.append((role, item))
-                    holders += [item] if hasattr(item, "__next__") else []
-            self._holders += holders
-            named = [item for item in self._named() if id(item) not in seen and not isinstance(item, _INERT)]
-            frontier = following + named + gc.get_referents(*holders)
+                    if hasattr(item, "__next__"):
+                        self._holders.append(item)
+                        frontier += gc.get_referents(item)
+            if (self._namespaces or self._attributes) and (others or len(self._names) > name_count):
+                frontier += self._named()
+                name_count = len(self._names)
 
     def _named(self) -> list[Any]:
         spaces = self._namespaces + self._attributes
@@ -155,21 +165,12 @@ class Surroundings:
         self._probes.append((len, container))
         if len(container) <= _MOST_COMPARED:
             self._holders.append(container)
-            self.tensors.update(map(id, gc.get_referents(container)))
-
-    def _enter_function(self, function: FunctionType) -> list[Any]:
-        reached = [function.__closure__, function.__defaults__, function.__kwdefaults__]
-        if _is_a_library_s(function.__globals__.get("__name__")):
-            return reached
-        names = _names_in(function.__code__)
-        self._names |= names
-        self._lookups.append((function.__globals__, names))
-        return [*reached, function.__dict__, *map(function.__globals__.get, names)]
+            self._compared.update(map(id, gc.get_referents(container)))
 
     def _enter_namespace(self, space: Any) -> list[Any]:
         if space is np and "random" in self._names:
             return [np.random.random.__self__]  # type: ignore[attr-defined]
-        if not _is_a_library_s(space.__name__ if isinstance(space, ModuleType) else space.__module__):
+        if not _is_a_library_s(str(space.__name__ if isinstance(space, ModuleType) else space.__module__)):
             self._namespaces.append(vars(space))
             if isinstance(space, type):
                 return [*space.__bases__, *map(vars(space).get, vars(space).keys() & _UNNAMED_METHODS)]

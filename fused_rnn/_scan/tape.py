@@ -9,9 +9,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
+
+from .._native import _C
 
 
 class Slot(NamedTuple):
@@ -30,6 +32,18 @@ class Entry(NamedTuple):
     arguments: tuple[Any, ...]
     keywords: tuple[Any, ...]
     results: tuple[Slot, ...]
+
+
+class Ledger(NamedTuple):
+    """A tape's tensors. csrc/binding/python/tape.cpp enters them."""
+
+    slots: dict[int, Slot]  # by id
+    tensors: list[Tensor]  # by number. Holding them keeps their ids apart
+    foreign: list[Tensor]  # those that no function here has made
+    odd: list[Tensor]  # subclasses, and sparse or nested ones
+    slot_type: type = Slot
+    tensor_type: type = Tensor
+    layout: torch.layout = torch.strided
 
 
 _new: Any = tuple.__new__  # a third of the time of a NamedTuple's own constructor
@@ -89,14 +103,11 @@ class Tape(TorchFunctionMode):
         super().__init__()
         self.entries: list[Entry] = []
         self.names: list[str] = []  # of every function called, on constants too
-        self.tensors: list[Tensor] = []  # by number. Holding them keeps their ids apart
-        self.foreign: list[Tensor] = []  # those that no function here has made
+        self.ledger = Ledger({}, [], [], [])
         self.objection = ""  # why the step cannot stand for all steps
-        self._slots: dict[int, Slot] = {}
         self._unseen: set[int] = set()  # constants that the step has allocated and not viewed
         self._grad_enabled = torch.is_grad_enabled()
-        self._varies = False
-        self.arguments = tuple([self._add(tensor, True) for tensor in arguments])
+        self.arguments: tuple[Slot, ...] = _C.add_to_tape(self.ledger, arguments, True)
 
     def run(self, step: Callable[..., Any], *arguments: Any) -> Any:
         taping_threads.append(threading.get_ident())
@@ -106,12 +117,8 @@ class Tape(TorchFunctionMode):
         finally:
             taping_threads.remove(threading.get_ident())
 
-    def slot_of(self, tensor: Tensor) -> Slot:
-        slot = self._slots.get(id(tensor))
-        if slot is None:
-            self.foreign.append(tensor)
-            slot = self._add(tensor, False)
-        return slot
+    def slots_of(self, tensors: Sequence[Tensor]) -> tuple[Slot, ...]:
+        return _C.encode_for_tape(self.ledger, tensors)[0][1:]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
@@ -124,24 +131,19 @@ class Tape(TorchFunctionMode):
             with self:
                 return DECOMPOSITIONS[function](*args, **kwargs)
         self.names.append(name)
-        self._varies = False
-        arguments: tuple[Any, ...] = (tuple, *map(self._encode, args))
+        arguments, varies = _C.encode_for_tape(self.ledger, args)
         keywords: tuple[Any, ...] = ()
         if kwargs:
-            keywords = tuple([(key, self._encode(value)) for key, value in kwargs.items()])
+            values, any_varies = _C.encode_for_tape(self.ledger, list(kwargs.values()))
+            keywords, varies = tuple(zip(kwargs, values[1:], strict=True)), varies or any_varies
             name += "_" * bool(kwargs.get("inplace"))
-        varies = self._varies
         if name in _SPECIAL or kwargs or name[-1:] == "_" or "." in name:
-            varies = self._examine(name, args, kwargs)
+            varies = self._examine(name, args, kwargs, varies)
         if varies and torch.is_grad_enabled() != self._grad_enabled:
             self.objection = f"calls {name} in an autograd.Function or with another grad mode"
         result = function(*args, **kwargs)
 
-        results: tuple[Slot, ...] = ()
-        if isinstance(result, Tensor):
-            results = (self._add(result, varies),)
-        elif isinstance(result, tuple | list):
-            results = tuple([self._add(part, varies) for part in result if isinstance(part, Tensor)])
+        results = _C.add_to_tape(self.ledger, result, varies)
         if varies:
             self.entries.append(_new(Entry, (name, arguments, keywords, results)))
         elif name in _ALLOCATORS or name[-1:] == "_":
@@ -150,11 +152,11 @@ class Tape(TorchFunctionMode):
             self._unseen.clear()
         return result
 
-    def _examine(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    def _examine(self, name: str, args: Any, kwargs: dict[str, Any], varies: bool) -> bool:
         """Objects to a call that has a side effect. Tells whether its result varies."""
-        is_in_place, first = name[-1:] == "_", self._slots.get(id(args[0])) if args else None
+        is_in_place, first = name[-1:] == "_", self.ledger.slots.get(id(args[0])) if args else None
         if is_in_place and first and first.number in self._unseen:
-            self.tensors[first.number] = args[0].clone()  # for the calls that read it as it was
+            self.ledger.tensors[first.number] = args[0].clone()  # for the calls that read it as it was
         elif (
             (is_in_place and not (first and first.varies))
             or (name in _MUTATORS and kwargs.get("training", True))
@@ -166,36 +168,8 @@ class Tape(TorchFunctionMode):
         if name.startswith("torch.ops."):
             self.objection = f"calls {name}, which scan does not know"
 
-        varies = self._varies
         if name in _FACTORIES or (name == "type" and len(args) + len(kwargs) == 1):
-            varies = False
-        elif name == "new_tensor":
-            self._varies = False
-            self._encode([*args[1:], *kwargs.values()])
-            varies = self._varies
-        elif name in _ADAPTERS and first:
-            varies = first.varies
-        return varies
-
-    def _add(self, tensor: Tensor, varies: bool) -> Slot:
-        if (
-            type(tensor) not in (Tensor, nn.Parameter)
-            or tensor.layout is not torch.strided
-            or tensor.is_nested
-        ):
-            self.objection = f"uses a {type(tensor).__name__} that is not an ordinary dense tensor"
-            return Slot(-1, torch.Size(), tensor.dtype, varies)
-        slot = self._slots[id(tensor)] = _new(Slot, (len(self.tensors), tensor.shape, tensor.dtype, varies))
-        self.tensors.append(tensor)
-        return slot
-
-    def _encode(self, value: Any) -> tuple[Any, ...]:
-        if (slot := self._slots.get(id(value))) or isinstance(value, Tensor):
-            slot = slot or self.slot_of(value)
-            self._varies |= slot.varies
-            return slot
-        if isinstance(value, tuple | list):
-            return (list if isinstance(value, list) else tuple, *map(self._encode, value))
-        if isinstance(value, slice):
-            return (slice, *map(self._encode, (value.start, value.stop, value.step)))
-        return type(value), value
+            return False
+        if name == "new_tensor":
+            return _C.encode_for_tape(self.ledger, [*args[1:], *kwargs.values()])[1]
+        return first.varies if name in _ADAPTERS and first else varies

@@ -39,7 +39,7 @@ class TensorReader {
 bool overruns_storage(py::handle tensor);
 
 // Each makes an uninitialised CPU tensor or ndarray laid out as `like` is, and returns its data.
-void* new_tensor(const Array& like, py::object& tensor);
+void* new_tensor(const Array& like, py::object& tensor, bool is_record = false);
 void* new_fixed_tensor(const Array& like,
                        py::object& tensor);  // float32 or float64: quicker, but it cannot grow
 void* new_ndarray(const Array& like, py::object& ndarray);

@@ -46,6 +46,9 @@ void add_direct_calls(py::module_& module);
 void add_packed_matrix(py::module_& module);
 void add_stream(py::module_& module);
 void add_attribute_reading(py::module_& module);
+void add_program_calls(py::module_& module);
+void add_tape(py::module_& module);
+void add_surroundings(py::module_& module);
 void add_tables(py::module_& module);
 
 }  // namespace fused_rnn::binding

@@ -90,6 +90,9 @@ PYBIND11_MODULE(_C, module) {
   add_packed_matrix(module);
   add_stream(module);
   add_attribute_reading(module);
+  add_program_calls(module);
+  add_tape(module);
+  add_surroundings(module);
   const py::arg each, packed("packed"), plain("plain");
   module.def("plan", plan, each, each, each, each, each, each, packed = py::none(), plain = true);
   module.def("wavefront", wavefront, each, each, each, each, each, each, each, packed = py::none(),
