@@ -146,7 +146,7 @@ def _advance(
 def _scan(call: Call, w: Weights, x: Tensor, state: _State, index: int, live: Tensor | None) -> list[_State]:
     """One direction of one layer. Returns [final state, states after every step, each (T, B, size)].
 
-    `live`, (T, B, 1), is false past a row's length.
+    `live`, (T, B, 1), is false past a row's length, and where it is masked.
     """
     reverse = index % call.directions() == 1
     cuts = None if call.reset is None else call.reset.unsqueeze(-1)
@@ -238,7 +238,9 @@ def _stack(
     rows = None if call.batch_sizes is None else [int(size) for size in call.batch_sizes]
     live = None
     if call.lengths is not None:
-        live = (torch.arange(x.shape[0], device=x.device).unsqueeze(1) < call.lengths).unsqueeze(-1)
+        times = torch.arange(x.shape[0], device=x.device).unsqueeze(1)
+        # A mask is copied, since the caller may refill it before the backward pass.
+        live = (times < call.lengths if call.mask() is None else call.lengths.clone()).unsqueeze(-1)
         x = torch.where(live, x, 0)  # padding may hold NaN
 
     finals, histories = [], []

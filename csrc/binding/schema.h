@@ -7,7 +7,7 @@
 //   cell           its number in cells/cells.h
 //   h0, c0         (N, B, P), (N, B, H), any floating dtype; (B, H) with kSingleStep; absent means zeros
 //   batch_sizes    (T) int64 on the CPU; states are in the packed order of rows
-//   lengths        (B) int64
+//   lengths        (B) int64; or a mask, (T, B) bool, which is true at each row's live steps
 //   reset          (T, B) bool
 //   dropout_mask   (N, B, P), already scaled; float64 for float64 input, else float32
 //   zoneout_seeds  (N) int64; without them a non-zero `zoneout` applies its expectation

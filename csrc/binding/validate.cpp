@@ -153,9 +153,15 @@ void Stack::check_sequence() {
     sequence_.batch = input.shape[dim - 2];
     sequence_.tokens = sequence_.steps * sequence_.batch;
   }
-  expect(given.lengths, "lengths", {sequence_.batch}, Element::int64, input.device);
-  expect(given.reset, "reset", {sequence_.steps, sequence_.batch}, Element::boolean, input.device);
-  sequence_.lengths = static_cast<const int64_t*>(given.lengths.data);
+  const Shape each_token{sequence_.steps, sequence_.batch};
+  if (given.lengths.element == Element::boolean) {
+    expect(given.lengths, "mask", each_token, Element::boolean, input.device);
+    sequence_.mask = static_cast<const uint8_t*>(given.lengths.data);
+  } else {
+    expect(given.lengths, "lengths", {sequence_.batch}, Element::int64, input.device);
+    sequence_.lengths = static_cast<const int64_t*>(given.lengths.data);
+  }
+  expect(given.reset, "reset", each_token, Element::boolean, input.device);
   sequence_.reset = static_cast<const uint8_t*>(given.reset.data);
 }
 

@@ -77,13 +77,17 @@ struct View {
   }
 };
 
-// Which (step, row) pairs exist. batch_sizes excludes lengths and reset.
+// Which (step, row) pairs exist. batch_sizes excludes all that follows it, and lengths excludes mask.
+// What holds past a length holds under a mask too.
 struct Sequence {
   int64_t steps = 0, batch = 0;          // both at least 1
   int64_t tokens = 0;                    // T*B, or the sum of batch_sizes
   const int64_t* batch_sizes = nullptr;  // (T) in host memory: packed input, validated
   const int64_t* lengths = nullptr;      // (B) on the device: the backend checks the range
+  const uint8_t* mask = nullptr;         // (T, B) on the device: zero where the state is only carried on
   const uint8_t* reset = nullptr;        // (T, B) on the device
+
+  FUSED_INLINE bool has_padding() const { return lengths || mask; }
 };
 
 // What the forward pass leaves for the backward pass.

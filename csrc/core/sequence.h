@@ -1,4 +1,4 @@
-// What wraps every cell's step: direction, resets and zoneout.
+// What wraps every cell's step: direction, padding, resets and zoneout.
 #pragma once
 
 #include "core/problem.h"
@@ -10,12 +10,18 @@ FUSED_INLINE int64_t time_of(const Sequence& sequence, bool reverse, int64_t ste
   return reverse ? sequence.steps - 1 - step : step;
 }
 
-// Whether the state is zeroed on its way into time t < length, and its adjoint on the way back.
-// reset[t] cuts between t-1 and t, so the reverse direction meets it when it enters t-1.
-FUSED_INLINE bool resets_before(const Sequence& sequence, bool reverse, int64_t t, int64_t row,
-                                int64_t length) {
+// Whether a row of padded input takes a step at time t < T.
+FUSED_INLINE bool is_live(const Sequence& sequence, int64_t t, int64_t row) {
+  if (sequence.mask) return sequence.mask[t * sequence.batch + row];
+  return !sequence.lengths || t < sequence.lengths[row];
+}
+
+// Whether the state is zeroed on its way into time t, and its adjoint on the way back. reset[t] cuts between
+// t-1 and t if step t is live, so the reverse direction meets it when it enters t-1, live or not.
+FUSED_INLINE bool resets_before(const Sequence& sequence, bool reverse, int64_t t, int64_t row) {
   const int64_t cut = reverse ? t + 1 : t;
-  return sequence.reset && cut < length && sequence.reset[cut * sequence.batch + row];
+  return sequence.reset && cut < sequence.steps && sequence.reset[cut * sequence.batch + row] &&
+         is_live(sequence, cut, row);
 }
 
 // A bijection of 32-bit words (the "lowbias32" constants found by Chris Wellons). U is uint32_t or a

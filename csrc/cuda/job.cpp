@@ -27,7 +27,7 @@ Job::Job(Device& gpu, const Layer& work, const Plans& plans)
       real(real_of(spec.dtype)),
       batch(work.sequence.batch),
       gate_width(traits.gates * spec.hidden_size),
-      timeline{.sequence = work.sequence, .is_cut = work.sequence.lengths || work.sequence.reset},
+      timeline{.sequence = work.sequence, .is_cut = work.sequence.has_padding() || work.sequence.reset},
       plans_(plans) {
   if (std::max({layer.sequence.steps, batch, spec.input_size}) >= kMaxExtent ||
       spec.hidden_size >= kMaxHidden) {
@@ -179,7 +179,7 @@ Matrix Job::inputs(const Plan& plan, const Span& span, bool clean) {
   const bool fits_cublas =
       input.unit_stride == 1 && spec.input_size <= direct.stride && direct.stride < kMaxExtent;
   if (evenly_spaced && fits_cublas && (is_aligned(direct) || layer.sequence.tokens < kTokensWorthCopying) &&
-      !(clean && layer.sequence.lengths)) {
+      !(clean && layer.sequence.has_padding())) {
     return direct.from_row(span.first_token);
   }
   if (!staged_inputs_.data) {

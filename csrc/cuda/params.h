@@ -14,7 +14,7 @@ constexpr int64_t kAlignment = kCudaAlignment;
 struct Timeline {
   Sequence sequence;                      // without batch_sizes, which live on the host
   const int64_t* first_tokens = nullptr;  // (T + 1) running totals of batch_sizes; null unless packed
-  bool is_cut = false;                    // by lengths or resets
+  bool is_cut = false;                    // by lengths, a mask or resets
 };
 
 // A buffer with a row for each token of a chunk. Counting from the chunk's start keeps the kernels'

@@ -62,6 +62,7 @@ Variant variant_of(const Layer& layer, const LayerGradients* gradients) {
           .layer_norm = spec.layer_norm,
           .packed = bool(layer.sequence.batch_sizes),
           .lengths = bool(layer.sequence.lengths),
+          .mask = bool(layer.sequence.mask),
           .reset = bool(layer.sequence.reset),
           .dropout = bool(layer.directions[0].dropout_mask),
           .zoneout = layer.zoneout != 0,
@@ -79,6 +80,7 @@ std::string describe(const Variant& variant) {
                                       {variant.layer_norm, "layer_norm"},
                                       {variant.packed, "packed"},
                                       {variant.lengths, "lengths"},
+                                      {variant.mask, "mask"},
                                       {variant.reset, "reset"},
                                       {variant.dropout, "recurrent_dropout"},
                                       {variant.zoneout, "zoneout"},
@@ -180,6 +182,10 @@ void Sample::make_sequence(const Variant& variant) {
   std::vector<uint8_t> reset(kSteps * kBatch);
   for (uint8_t& cut : reset) cut = chance_() % 6 == 0;
   if (variant.reset) sequence.reset = place(reset);
+  if (!variant.mask) return;
+  std::vector<uint8_t> mask(kSteps * kBatch);
+  for (uint8_t& live : mask) live = chance_() % 3 != 0;
+  sequence.mask = place(mask);
 }
 
 void Sample::make_arguments(const Variant& variant, Direction& direction) {

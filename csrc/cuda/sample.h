@@ -14,7 +14,7 @@ struct Variant {
   int cell;
   DType dtype;
   Saving saving;
-  bool tf32, projection, peephole, layer_norm, packed, lengths, reset, dropout, zoneout, states;
+  bool tf32, projection, peephole, layer_norm, packed, lengths, mask, reset, dropout, zoneout, states;
 
   auto operator<=>(const Variant&) const = default;
 };

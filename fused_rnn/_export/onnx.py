@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _torch, reference
 from .._ops import schema
 from .._ops.call import Call, in_slots
+from .._ops.masking import run_compacted
 from .._ops.options import options_in
 from . import initializers
 
@@ -35,7 +36,7 @@ def is_onnx_export() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def run_stack(call: Call) -> list[Tensor]:
+def run_stack(call: Call) -> Sequence[Tensor]:
     cell = schema.CELLS[call.cell]
     if cell.name not in NODES:
         raise ValueError(f"ONNX has no operator for the {cell.family}")
@@ -49,7 +50,7 @@ def run_stack(call: Call) -> list[Tensor]:
     if lacking:
         listed = ", ".join(lacking).replace("recurrent_dropout", "recurrent_dropout in training mode")
         raise ValueError(f"ONNX's {cell.family} operator cannot express {listed}")
-    return _layers(call)
+    return run_compacted(_layers, call)
 
 
 def _layers(call: Call) -> list[Tensor]:

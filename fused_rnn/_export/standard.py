@@ -12,7 +12,7 @@ from .._ops import axes
 from .._ops.call import Call, in_slots
 from .._ops.checks import autocast_dtype, check_call
 from .._ops.dtypes import under_autocast
-from .._ops.masking import run_padded
+from .._ops.masking import run_compacted, run_padded
 from .._ops.options import options_in
 from .._ops.schema import BIAS, CELLS, PROJECTION, SINGLE_STEP
 from . import onnx
@@ -60,7 +60,7 @@ def _choose_and_run(call: Call) -> Sequence[Tensor]:
             return onnx.run_stack(call)
         torch_has_it = not is_step
     if torch.jit.is_tracing() and name in TORCH_CELLS and options_in(call) == ["lengths"]:
-        return _run_packed(call)
+        return run_compacted(_run_packed, call)
     if not torch_has_it:
         is_padded = call.batch_sizes is not None and torch.jit.is_tracing()
         return run_padded(reference._stack, call) if is_padded else reference._stack(call)

@@ -60,13 +60,3 @@ def steps_and_batch(call: Call) -> tuple[int, int]:
     if is_unbatched(call):
         return shape[0], 1
     return (shape[1], shape[0]) if is_batch_first(call) else (shape[0], shape[1])
-
-
-def with_lengths_and_reset(call: Call, lengths: Tensor | None, reset: Tensor | None) -> Call:
-    """The ops take these two as (B,) and (T, B), whatever the input's axes."""
-    if is_unbatched(call):
-        lengths = lengths.unsqueeze(0) if lengths is not None and lengths.dim() == 0 else lengths
-        reset = None if reset is None else reset.unsqueeze(-1)
-    elif reset is not None and reset.dim() == 2 and is_batch_first(call):
-        reset = reset.t().contiguous()
-    return Call(call.input, call.weights, call.cell, call.flags, call.state, None, lengths, reset)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .schema import BIDIRECTIONAL, CELLS, MOST_STATES, SINGLE_STEP, Sizes, weights_of
@@ -25,7 +26,7 @@ class Call(NamedTuple):
     flags: int
     state: tuple[Any, ...] = ()  # a part that is missing or None is zeros
     batch_sizes: Tensor | None = None
-    lengths: Tensor | None = None
+    lengths: Tensor | None = None  # (B,), or a mask: (T, B) bool
     reset: Tensor | None = None
     dropout_mask: Tensor | None = None
     zoneout_seeds: Tensor | None = None
@@ -46,6 +47,9 @@ class Call(NamedTuple):
 
     def map_state(self, function: Callable[[Tensor], Tensor]) -> "Call":
         return self._replace(state=tuple(None if part is None else function(part) for part in self.state))
+
+    def mask(self) -> Tensor | None:
+        return self.lengths if self.lengths is not None and self.lengths.dtype == torch.bool else None
 
     def directions(self) -> int:
         return 2 if self.flags & BIDIRECTIONAL else 1

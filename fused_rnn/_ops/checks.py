@@ -214,14 +214,7 @@ def _check_sequence(call: Call) -> None:
         return
     batch = input.shape[1]
     _check_states(call, batch)
-    if call.reset is not None and _differs(call.reset.shape, (steps, batch)):
-        # Not as shapes: batch_first and unbatched input have changed them since the user's call.
-        shape = call.reset.shape
-        got = f"{shape[0]} steps and {shape[1]} rows" if len(shape) == 2 else "another number of axes"
-        raise ValueError(
-            f"reset must have the input's shape less its last axis: {steps} steps and {batch} rows; got {got}"
-        )
-    if call.lengths is not None:
+    if call.lengths is not None and call.mask() is None:
         check_length_shape(call.lengths, batch)
         if holds_values(call.lengths) and call.lengths.is_cpu:
             check_length_range(call.lengths, steps)

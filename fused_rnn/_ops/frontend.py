@@ -1,7 +1,6 @@
 """From a user's arguments to a Call, and from its results to what a module returns."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +8,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .. import _torch
-from . import axes
 from .call import Call, Engine
 from .checks import check_call, check_storage, holds_values
 from .marks import Lengths as Lengths
-from .marks import as_lengths, as_marks
-from .masking import run_masked
+from .marks import with_marks
 from .noise import Noise, run_noisy
 from .schema import BATCH_FIRST, BIAS, CELLS, RETURN_STATES
 
@@ -70,14 +67,9 @@ def run_layers(
         results = _run_packed(engine, call, input, noise)
     else:
         call = Call(input, weights, cell, flags, state)
-        if lengths is not None or reset is not None:
-            # A device could only assert that lengths are in range. The CPU's kernels check them themselves.
-            steps = None if input.is_cpu or input.dim() < 2 else axes.steps_and_batch(call)[0]
-            lengths, reset = as_lengths(lengths, input, steps), as_marks(reset, "reset", input)
-            call = axes.with_lengths_and_reset(call, lengths, reset)
-        if noise is not None:
-            engine = partial(run_noisy, engine, noise=noise)
-        results = engine(call) if mask is None else run_masked(engine, call, mask)
+        if lengths is not None or reset is not None or mask is not None:
+            call = with_marks(call, lengths, reset, mask)
+        results = engine(call) if noise is None else run_noisy(engine, call, noise)
 
     end = 1 + CELLS[cell].states
     if end == 2:

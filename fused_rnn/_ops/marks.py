@@ -8,9 +8,37 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .checks import check_length_range, check_storage, holds_values
+from . import axes
+from .call import Call
+from .checks import check_call, check_length_range, check_storage, holds_values
 
 Lengths = Tensor | Sequence[int]
+
+
+def with_marks(call: Call, lengths: Lengths | None, reset: Tensor | None, mask: Tensor | None) -> Call:
+    """The ops take these as (B,) or (T, B), whatever the input's axes."""
+    input, unbatched = call.input, axes.is_unbatched(call)
+    if not unbatched and input.dim() != 3:
+        check_call(call)
+    # A device could only assert that lengths are in range. The CPU's kernels check them themselves.
+    lengths = as_lengths(lengths, input, None if input.is_cpu else axes.steps_and_batch(call)[0])
+    if unbatched and lengths is not None and lengths.dim() == 0:
+        lengths = lengths.unsqueeze(0)
+    reset = None if reset is None else _time_major(call, reset, "reset")
+    if mask is not None:
+        if lengths is not None:
+            check_call(call._replace(lengths=lengths))
+        lengths = live_steps(lengths, _time_major(call, mask, "mask"), axes.steps_and_batch(call)[0])
+    return Call(input, call.weights, call.cell, call.flags, call.state, None, lengths, reset)
+
+
+def _time_major(call: Call, given: Tensor, name: str) -> Tensor:
+    marks = as_marks(given, name, call.input)
+    assert marks is not None
+    check_marks(marks, name, call.input.shape[:-1])
+    if axes.is_unbatched(call):
+        return marks.unsqueeze(-1)
+    return marks.t().contiguous() if axes.is_batch_first(call) else marks
 
 
 def as_lengths(given: Lengths | None, input: Tensor, steps: int | None) -> Tensor | None:

@@ -156,7 +156,7 @@ def test_a_proof_is_made_once_for_each_variant_and_pass(set_limits):
             PROBLEM.using(dtype=torch.float32),
             *map(
                 PROBLEM.adding,
-                ["packed", "lengths", "reset", "recurrent_dropout", "zoneout", "return_states"],
+                ["packed", "lengths", "mask", "reset", "recurrent_dropout", "zoneout", "return_states"],
             ),
         ]
         for count, problem in enumerate(others, start=2):

@@ -30,11 +30,13 @@ TILE_FEATURES = [
     "bidirectional strided recompute",
     "packed bidirectional recompute recurrent_dropout",
     "lengths reset return_states bidirectional zoneout strided",
+    "mask reset return_states bidirectional recompute",
     "stacked no_bias batch_first frozen zoneout eval",
 ]
 STEPWISE_FEATURES = [
     "projection peephole no_bias",
     "layer_norm strided",
+    "mask reset bidirectional projection layer_norm zoneout",
     "packed bidirectional projection layer_norm frozen",
     "stacked bidirectional lengths reset return_states projection peephole layer_norm zoneout"
     " recurrent_dropout recompute",

@@ -197,8 +197,8 @@ def test_packed_input(arguments, message):
         ({"lengths": [6, 1]}, "lengths must have shape (4,), got (2,)"),
         ({"lengths": torch.ones(4, 1).long()}, "lengths must have shape (4,)"),
         ({"lengths": torch.ones(4)}, "lengths must be integers"),
-        ({"reset": zeros(4, 6)}, "6 steps and 4 rows; got 4 steps and 6 rows"),
-        ({"reset": zeros(6)}, "6 steps and 4 rows; got another number of axes"),
+        ({"reset": zeros(4, 6)}, "reset must have the input's shape less its last axis, (6, 4); got (4, 6)"),
+        ({"reset": zeros(6)}, "(6, 4); got (6,)"),
         ({"reset": zeros(6, 4) + 0.5}, "only 0 and 1"),
     ],
 )

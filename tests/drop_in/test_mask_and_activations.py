@@ -139,15 +139,17 @@ def test_activations_combine_with_every_option(problem):
 
 
 @pytest.mark.parametrize("shape", [(6, 4, 3), (6, 3), (4, 1, 3)])
-@pytest.mark.parametrize("is_masked", [False, True])
-def test_the_input_may_be_refilled_and_the_results_edited(shape, is_masked):
-    layer = build(fused_rnn, "LSTM", batch_first=True, activation=None if is_masked else F.elu)
+@pytest.mark.parametrize(("is_masked", "activation"), [(False, F.elu), (True, None), (True, F.elu)])
+def test_the_input_may_be_refilled_and_the_results_edited(shape, is_masked, activation):
+    layer = build(fused_rnn, "LSTM", batch_first=True, activation=activation)
     input = torch.randn(shape)
     marks = {"mask": torch.rand(shape[:-1]) < 0.7} if is_masked else {}
     expected = torch.autograd.grad(layer(input, **marks)[0].relu().sum(), list(layer.parameters()))
     buffer = input.numpy().copy()
     results = layer(torch.from_numpy(buffer), **marks)
     buffer[:] = 7
+    for mask in marks.values():
+        mask.logical_not_()
     assert_same(torch.autograd.grad(results[0].relu_().sum(), list(layer.parameters())), expected)
     assert not any(part.detach_().requires_grad for part in floats(results))
 

@@ -87,6 +87,24 @@ def test_trace_with_lengths_runs_at_other_shapes(name, options, has_state):
         assert_same(outcome(traced, *given), outcome(model, *given))
 
 
+def test_trace_with_a_mask_serves_any_shape():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = build(fused_rnn, "LSTM", bidirectional=True)
+
+        def forward(self, input, mask):
+            return self.layer(input, mask=mask)
+
+    def arguments(steps, batch):
+        return example("LSTM", steps, batch).requires_grad_(), torch.rand(steps, batch) < 0.6
+
+    model = Model()
+    traced = reloaded(torch.jit.trace(model, arguments(6, 3)))
+    for given in (arguments(9, 5), arguments(1, 4)):
+        assert_same(outcome(traced, *given), outcome(model, *given))
+
+
 def test_trace_with_options_holds_the_example_length_and_says_so():
     model = Tagger(fused_rnn, "LSTM", peephole=True, layer_norm=True)
     traced, input = reloaded(torch.jit.trace(model, example("LSTM"))), example("LSTM", batch=2)

@@ -96,6 +96,21 @@ def test_lengths_states_and_options(name, options, dynamo):
 
 
 @each_exporter
+def test_a_mask_of_any_shape(dynamo):
+    model = Flat(build(fused_rnn, "GRU", num_layers=2, bidirectional=True), "mask").eval()
+
+    def inputs(steps, batch):
+        input, mask = example("GRU", steps, batch), torch.rand(steps, batch) < 0.6
+        mask[:, -1] = False
+        return input.masked_fill(~mask[..., None], torch.nan), mask, random_state(model.layer, input)
+
+    proto = export(model, inputs(6, 3), [{0: "time", 1: "batch"}] * 2 + [{1: "batch"}], dynamo)
+    assert count(proto, "GRU") == 2
+    other = inputs(9, 5)
+    assert_same(run(proto, other), model(*other))
+
+
+@each_exporter
 @pytest.mark.parametrize(
     ("name", "options"), [*((name, {}) for name in CELLS), ("LSTMCell", {"layer_norm": True})]
 )

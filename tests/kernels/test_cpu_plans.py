@@ -29,6 +29,7 @@ PROBLEMS = each_cell_with(
         "no_state",
         "packed bidirectional recompute",
         "lengths reset return_states bidirectional",
+        "mask reset return_states bidirectional recompute zoneout strided",
         "projection peephole no_bias",
         "layer_norm strided",
         "zoneout recurrent_dropout",
@@ -84,6 +85,7 @@ def test_the_wavefront_over_layers(threads, batch):
         "dropout eval",
         "dropout eval packed no_state",
         "dropout eval lengths reset return_states zoneout projection layer_norm",
+        "dropout eval mask reset",
         "stacked strided recurrent_dropout zoneout",
     ]
     for problem in each_cell_with(features, steps=27, batch=batch, dtype=torch.float64):
@@ -117,7 +119,7 @@ def test_channels_first_input_gives_the_bits_of_a_contiguous_one(plan, options, 
     layer = fused_rnn.GRU(37, 19, dtype=dtype, **options)
     input = torch.randn(5, 37, 83, dtype=dtype).permute(2, 0, 1)
     with _native.force_plan(instruction_set, **plan):
-        for keywords in ({}, {"lengths": [3, 83, 0, 70, 16]}):
+        for keywords in ({}, {"lengths": [3, 83, 0, 70, 16]}, {"mask": torch.rand(83, 5) < 0.7}):
             results = []
             for x in (input, input.contiguous()):
                 with torch.no_grad():

@@ -102,11 +102,17 @@ def test_a_nan_stays_in_its_row_and_is_not_lost(problem, dtype, backend):
 
 
 @every_dtype
-@pytest.mark.parametrize("problem", each_cell_with(["lengths bidirectional", "lengths layer_norm"]), ids=str)
+@pytest.mark.parametrize(
+    "problem",
+    each_cell_with(["lengths bidirectional", "lengths layer_norm", "lengths mask stacked"]),
+    ids=str,
+)
 def test_nan_in_the_padding_reaches_nothing(problem, dtype, device):
     trial = Trial(problem.using(dtype=dtype), device)
     clean = trial.run()
     padding = torch.arange(problem.steps)[:, None] >= trial.lengths
+    if "mask" in problem:
+        padding |= ~trial.keywords["mask"].cpu()
     assert padding.any()
     trial.leaves["input"].data[padding] = torch.nan
     assert_same_bits(trial.run(), clean)

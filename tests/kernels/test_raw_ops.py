@@ -77,6 +77,8 @@ FORWARD_FAULTS = {
     **{f"cell_{cell}": changed("cell", lambda _, cell=cell: cell) for cell in (-1, 0, 3, 5, 2**32 + LSTM)},
     **{f"flag_{bit}": changed("flags", bit.__xor__) for bit in (1, 2, 4, 8, 16, 512, 1024, 2**40)},
     **{f"zoneout_{p}": changed("zoneout", lambda _, p=p: p) for p in (-0.1, 1.5, torch.nan)},
+    "mask_of_one_step": lambda a: {"lengths": a["reset"][0]},
+    "mask_too_short": lambda a: {"lengths": a["reset"][1:]},
     "no_weights": changed("weights", lambda w: []),
     "too_few_weights": changed("weights", lambda w: w[:3]),
     "weights_of_two_layers": changed("weights", lambda w: w + w),

@@ -31,7 +31,7 @@ _ARGUMENTS = {
     "zoneout": {"zoneout": 0.3},
     "recompute": {"recompute": True},
 }
-_PADDED_ONLY = {"lengths", "reset", "return_states"}
+_PADDED_ONLY = {"lengths", "mask", "reset", "return_states"}
 _BEYOND_TORCH = {"peephole", "layer_norm", "recurrent_dropout", "zoneout", "recompute", *_PADDED_ONLY}
 FEATURES = [
     *_ARGUMENTS,
@@ -162,6 +162,9 @@ class Trial:
 
         self.lengths = torch.randint(int("packed" in problem), steps + 1, (batch,))
         given = {"lengths": self.lengths.to(device), "reset": (torch.rand(leading) < 0.2).to(device)}
+        if "mask" in problem:  # rows from nearly empty to nearly full
+            live = torch.rand(steps, batch) < torch.rand(batch)
+            given["mask"] = (live.t() if layer.batch_first else live).to(device)
         self.keywords = {name: given.get(name, True) for name in _PADDED_ONLY if name in problem}
 
     def place(self, value):

@@ -87,6 +87,7 @@ void BackwardWorker::run_block() {
     d_history_[s] = timeline_of(given_->history[s], own.begin);
     copy(d_states_[s], rows_of(given_->final[s], own.begin), rows_, own.size);
   });
+  apply_last_resets(d_states_);
   for (int64_t step = sequence_.steps; step > 0;) {
     const Chunk segment = replayer_ ? chunk_before(step, 0, replay_steps_) : Chunk{0, step};
     if (replayer_) replayer_->replay(reverse_, first_row_, segment.begin, segment.end, replayed_);

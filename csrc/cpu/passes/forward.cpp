@@ -99,6 +99,7 @@ void ForwardWorker::run_block(int64_t begin, int64_t end) {
   if (begin == 0) load_initial_states();
   run_steps(begin, end, {});
   if (end < sequence_.steps) return;
+  apply_last_resets(states_);
   for_states(
       [&](int s, Range own) { copy(rows_of(direction_->final[s], own.begin), states_[s], rows_, own.size); });
 }

@@ -13,6 +13,13 @@ Job::Job(const Layer& layer, const TokenOrder& order, const Plan& plan)
       traits(traits_of(layer.spec)),
       record(record_layout(layer.spec, traits, kCpuRecordInReals)) {}
 
+Rows Scatter::at(const Rows& first, int64_t step_stride, int64_t t) const {
+  const int64_t* times = order->true_times(t);
+  for (int64_t row = 0; row < rows; ++row)
+    offsets[row] = first.index[row] * first.block.row_stride + times[first.index[row]] * step_stride;
+  return {{first.block.data, 1, 0, first.block.dtype}, offsets, first.unit_stride};
+}
+
 Worker::Worker(const Job& job, Arena& arena, int thread, const Worker* leader)
     : job_(job),
       layer_(job.layer),
@@ -32,8 +39,9 @@ Worker::Worker(const Job& job, Arena& arena, int thread, const Worker* leader)
   team_rows_ = job.order.first_rank_of(seat_.row_team + 1, job.plan.row_teams) - team_first_rank_;
 
   const int64_t rows = job.plan.block_rows;
-  if (job.order.reordered()) index_ = arena.allocate<int64_t>(rows);
-  if (layer_.input.step_stride == 1 && layer_.input.unit_stride > 1 &&
+  if (job.order.true_times(0)) scatter_ = arena.make<Scatter>(&job.order, 0, arena.allocate<int64_t>(rows));
+  if (job.order.reordered() || scatter_) index_ = arena.allocate<int64_t>(rows);
+  if (!scatter_ && layer_.input.step_stride == 1 && layer_.input.unit_stride > 1 &&
       std::min(sequence_.steps, spec_.input_size) >= 8)
     window_ = arena.rows(rows * kWindowSteps, 1, spec_.input_size, spec_.dtype);
   if (layer_.zoneout > 0) zoneout_keys_ = arena.allocate<uint32_t>(rows);
@@ -99,6 +107,7 @@ void Worker::enter_block(int64_t first) {
   rows_ = std::min(job_.plan.block_rows, team_rows_ - first);
   first_rank_ = team_first_rank_ + first;
   for (int64_t row = 0; index_ && row < rows_; ++row) index_[row] = batch_row(row);
+  if (scatter_) scatter_->rows = rows_;
   input_ = timeline_of(layer_.input, 0);
   window_begin_ = -1;
 }
@@ -125,10 +134,11 @@ int64_t Worker::tokens_in(int64_t begin, int64_t end) const {
 }
 
 void Worker::apply_resets(int64_t t, int64_t rows, const Block* states) const {
+  if (t + reverse_ == sequence_.steps) return;
   for (int64_t row = 0; row < rows; ++row) {
-    const int64_t b = batch_row(row);
-    if (!resets_before(sequence_, reverse_, t, b, sequence_.lengths ? sequence_.lengths[b] : sequence_.steps))
-      continue;
+    // In reverse, the cut lies just before the step that came last, whatever is masked since.
+    const int64_t b = batch_row(row), entered = job_.order.true_time(t + reverse_, b) - reverse_;
+    if (entered < 0 || !resets_before(sequence_, reverse_, entered, b)) continue;
     for_states([&](int s, Range own) { copy(states[s].from_row(row), {}, 1, own.size); });
   }
 }
@@ -137,7 +147,7 @@ Zoneout Worker::zoneout_of(int64_t t, int64_t rows, int state, const Block& carr
                            const Block& fresh) const {
   const int64_t* seed = direction_->zoneout_seed;
   for (int64_t row = 0; seed && row < rows; ++row)
-    zoneout_keys_[row] = zoneout_key(*seed, t, batch_row(row), state);
+    zoneout_keys_[row] = zoneout_key(*seed, job_.order.true_time(t, batch_row(row)), batch_row(row), state);
   const Range& range = state == kH ? outputs_ : units_;
   return {rows, range.size, range.begin, carried, fresh, seed ? zoneout_keys_ : nullptr, layer_.zoneout};
 }

@@ -26,14 +26,26 @@ struct Job {
   const RecordLayout record;  // in reals
 };
 
+// Under a mask, a block's rows lie at different times in the caller's tensors.
+struct Scatter {
+  const TokenOrder* order;
+  int64_t rows;
+  int64_t* offsets;  // (rows) bytes
+
+  // `first` has an index. The result is valid until the next call.
+  Rows at(const Rows& first, int64_t step_stride, int64_t t) const;
+};
+
 // Rows of a tensor with a time axis.
 struct Timeline {
   Rows first;
   int64_t stride = 0;  // bytes to a step, or in packed input to a token
   const TokenOrder* packing = nullptr;
+  const Scatter* scatter = nullptr;
 
   explicit operator bool() const { return bool(first); }
   Rows at(int64_t t) const {
+    if (scatter && first) return scatter->at(first, stride, t);
     return {first.block.moved((packing ? packing->tokens_before(t) : t) * stride), first.index,
             first.unit_stride};
   }
@@ -86,7 +98,7 @@ class alignas(128) Worker {  // on cache lines of its own, since its thread keep
   Timeline timeline_of(const View& view, int64_t unit) const {
     const int64_t size = size_of(view.dtype);
     if (sequence_.batch_sizes) return {rows_of(view, unit), view.row_stride * size, &job_.order};
-    return {rows_of(view, unit), view.step_stride * size};
+    return {rows_of(view, unit), view.step_stride * size, nullptr, scatter_};
   }
   // The block's input at time t, valid until the next call.
   Rows input_at(int64_t t) { return window_ ? transposed_input_at(t) : input_.at(t); }
@@ -126,7 +138,7 @@ class alignas(128) Worker {  // on cache lines of its own, since its thread keep
   // Writes the rows that are alive, and zeroes the others where the tensor has them.
   void write_step(const Rows& to, const Block& from, int64_t rows, int64_t units) const {
     lanes_.copy(to, from, rows, units);
-    if (rows < rows_ && sequence_.lengths) lanes_.copy(to.from_row(rows), {}, rows_ - rows, units);
+    if (rows < rows_ && sequence_.has_padding()) lanes_.copy(to.from_row(rows), {}, rows_ - rows, units);
   }
   // Calls visit(state, this slice of its units) for each of the cell's states.
   template <class Visitor>
@@ -136,6 +148,10 @@ class alignas(128) Worker {  // on cache lines of its own, since its thread keep
   }
   // Zeroes the states, or their adjoints, of the rows that `reset` cuts on the way into time t.
   void apply_resets(int64_t t, int64_t rows, const Block* states) const;
+  // The same on the way out of the last step. In reverse, masked steps may follow a reset there.
+  void apply_last_resets(const Block* states) const {
+    if (scatter_ && reverse_ && sequence_.reset) apply_resets(-1, alive(0), states);
+  }
   Zoneout zoneout_of(int64_t t, int64_t rows, int state, const Block& carried, const Block& fresh) const;
   // Norm number `index` (a, e, link) with its gain, and its place in `records` if those are present.
   enum NormIndex { kNormA, kNormE, kNormLink };
@@ -192,6 +208,7 @@ class alignas(128) Worker {  // on cache lines of its own, since its thread keep
   Block moments_;         // shared: (3 norms * block rows, slices, kMomentCount)
   int64_t team_first_rank_, team_rows_, first_rank_ = 0;
   int64_t* index_ = nullptr;
+  Scatter* scatter_ = nullptr;
   uint32_t* zoneout_keys_ = nullptr;
 };
 

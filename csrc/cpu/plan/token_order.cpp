@@ -10,7 +10,7 @@ namespace fused_rnn::cpu {
 TokenOrder::TokenOrder(const Sequence& sequence, Arena& arena)
     : steps_(sequence.steps), batch_(sequence.batch) {
   const int64_t steps = sequence.steps;
-  const int64_t* lengths = sequence.lengths;
+  const int64_t* lengths = sequence.mask ? compact(sequence.mask, arena) : sequence.lengths;
   int64_t tokens = sequence.tokens;
   if (lengths) {
     for (int64_t row = 0; row < batch_; ++row) {
@@ -21,7 +21,10 @@ TokenOrder::TokenOrder(const Sequence& sequence, Arena& arena)
     }
     tokens = std::accumulate(lengths, lengths + batch_, int64_t(0));
   }
-  if (tokens == steps * batch_) return;
+  if (tokens == steps * batch_) {
+    times_ = nullptr;
+    return;
+  }
 
   if (lengths && !std::is_sorted(lengths, lengths + batch_, std::greater<>())) {
     rows_ = arena.allocate<int64_t>(batch_);
@@ -34,6 +37,22 @@ TokenOrder::TokenOrder(const Sequence& sequence, Arena& arena)
     while (lengths && alive > 0 && lengths[row_of(alive - 1)] <= t) --alive;
     before_[t + 1] = before_[t] + (lengths ? alive : sequence.batch_sizes[t]);
   }
+}
+
+const int64_t* TokenOrder::compact(const uint8_t* mask, Arena& arena) {
+  times_ = arena.allocate<int64_t>(steps_ * batch_);
+  int64_t* lengths = arena.allocate<int64_t>(batch_);
+  std::fill_n(lengths, batch_, 0);
+  // Each mark is read once, so that another thread's edit cannot make the times anything but a permutation.
+  for (int64_t t = 0; t < steps_; ++t) {
+    for (int64_t row = 0; row < batch_; ++row) {
+      const bool is_live = mask[t * batch_ + row];
+      const int64_t earlier = lengths[row], masked_earlier = t - earlier;
+      times_[(is_live ? earlier : steps_ - 1 - masked_earlier) * batch_ + row] = t;
+      lengths[row] = earlier + is_live;
+    }
+  }
+  return lengths;
 }
 
 int64_t TokenOrder::first_rank_of(int team, int teams) const {

@@ -41,7 +41,7 @@ struct ForwardStep : Step<T, ForwardParams, ForwardTrack, Plain> {
       if (p.has_zoneout) next = zoneout(this->zoneout_share(is_c, unit), entering(carried), next);
       if (states && site.exists) *site.template in<T>(states, unit) = narrow<T>(this->if_active(next));
     }
-    return site.active ? next : carried;
+    return site.active ? next : entering(carried);
   }
 
   // The unit's part of the next product.

@@ -38,7 +38,8 @@ FUSED_DEVICE Moment moment_of_step(const Params& p, int direction, int step) {
 enum class Fate : int {
   skipped,  // the state passes through
   run,
-  reset_and_run,  // the state is zeroed on the way in
+  reset_and_run,      // the state is zeroed on the way in
+  reset_and_skipped,  // in reverse, under a mask
 };
 
 struct Site {
@@ -54,8 +55,8 @@ struct Site {
         token(moment.first_token + row),
         line(moment.first_line + row),
         exists(row < moment.rows),
-        active(fate != Fate::skipped),
-        reset(fate == Fate::reset_and_run) {}
+        active(fate == Fate::run || fate == Fate::reset_and_run),
+        reset(fate >= Fate::reset_and_run) {}
 
   FUSED_DEVICE int64_t index_in(const View& sequence, int unit) const {
     return uint32_t(t) * sequence.step_stride + line * sequence.row_stride + unit * sequence.unit_stride;
@@ -74,11 +75,9 @@ struct Site {
 FUSED_DEVICE Fate fate_of(const Timeline& timeline, bool reverse, const Moment& moment, int row) {
   if (row >= moment.rows) return Fate::skipped;
   if (!timeline.is_cut) return Fate::run;
-  // A length out of range is reported elsewhere; here it only has to stay in bounds.
-  const Sequence& sequence = timeline.sequence;
-  const int64_t length = sequence.lengths ? smaller(sequence.lengths[row], sequence.steps) : sequence.steps;
-  if (moment.t >= length) return Fate::skipped;
-  return resets_before(sequence, reverse, moment.t, row, length) ? Fate::reset_and_run : Fate::run;
+  const bool is_reset = resets_before(timeline.sequence, reverse, moment.t, row);
+  if (!is_live(timeline.sequence, moment.t, row)) return is_reset ? Fate::reset_and_skipped : Fate::skipped;
+  return is_reset ? Fate::reset_and_run : Fate::run;
 }
 
 FUSED_DEVICE Site site_at(const Timeline& timeline, bool reverse, const Moment& moment, int row) {
