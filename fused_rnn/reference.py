@@ -259,7 +259,7 @@ def _stack(
         finals.append(final)
         histories.append(history)
         if index % directions == directions - 1:
-            x = torch.cat([states[0] for states in histories[-directions:]], -1).to(dtype)
+            x = (history[0] if directions == 1 else torch.cat([histories[-2][0], history[0]], -1)).to(dtype)
 
     results = [x, *(torch.stack(parts) for parts in zip(*finals, strict=True))]
     if call.flags & schema.RETURN_STATES:

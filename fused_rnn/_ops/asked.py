@@ -1,7 +1,6 @@
 """Which gradients the running backward pass has a use for."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from .. import _torch
@@ -12,9 +11,12 @@ def asked_for(ctx: Any, needs: Sequence[bool], present: Sequence[int]) -> list[b
 
     `present` says which entries of `needs` stand for tensors.
     """
-    asked = list(needs)
     # The engine answers for a leaf that autograd.grad does want by raising, which is slow: once is enough.
-    with suppress(RuntimeError):
-        for index, (node, _) in zip(reversed(present), reversed(ctx.next_functions), strict=True):
-            asked[index] = needs[index] and _torch.will_execute(node)
+    asked, asks_leaves = list(needs), True
+    for index, (node, _) in zip(reversed(present), reversed(ctx.next_functions), strict=True):
+        if needs[index] and (asks_leaves or not hasattr(node, "variable")):
+            try:
+                asked[index] = _torch.will_execute(node)
+            except RuntimeError:
+                asks_leaves = False
     return asked

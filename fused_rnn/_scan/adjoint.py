@@ -238,7 +238,7 @@ class _Derivation:
 
     def _through_product(self, node: Node, d: Node, window: Window, transposed: bool) -> None:
         operand, *bias = node.args
-        self._send(operand, self.reach.guard(node, product(d, window, not transposed, operand.width), 0))
+        self._send(operand, product(d, window, not transposed, operand.width))
         for row in bias:
             self._send(row, d)
         if window.operand in self.needs:

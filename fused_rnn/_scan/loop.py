@@ -190,7 +190,7 @@ def _first_arguments(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Tensors]
         has_any, live = loop.live.any(0), (loop.live.flip(0) if loop.reverse else loop.live).int()
         rows = torch.where(has_any, torch.arange(len(has_any), device=live.device), has_any.int().argmax())
         t = len(live) - 1 - live.argmax(0)[rows] if loop.reverse else live.argmax(0)[rows]
-    state = [part[rows] for part in loop.state]
+    state: Tensors = [part[rows] for part in loop.state]
     if cuts is not None:
         state = _cut(state, cuts[t, rows])
     return [input[t, rows] for input in loop.inputs], state

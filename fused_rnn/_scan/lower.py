@@ -177,8 +177,8 @@ def _assign_phases(tasks: list[Task]) -> list[Task]:
     # What needs no state waits until it is wanted, so that it can stay in a register.
     wanted_by: dict[Task, int] = defaultdict(lambda: main)
     for task in reversed(tasks):
-        if task not in stateful and not task.is_hoisted:
-            task.phase = max(task.phase, wanted_by[task])
+        if task not in stateful and (task.op == "outer" or not task.is_hoisted):
+            task.phase = max(task.phase, wanted_by[task] + task.is_hoisted)
         for view in task.inputs:
             wanted_by[view.task] = min(wanted_by[view.task], task.phase - task.is_hoisted)
     return list(copies.values())

@@ -88,7 +88,7 @@ def _role_of(kind: Any) -> Any:
 
 
 class Walk(NamedTuple):
-    """csrc/binding/python/surroundings.cpp adds the usual objects: tensors, functions and what holds others."""
+    """csrc/binding/python/surroundings.cpp enters tensors, functions, and what merely holds others."""
 
     seen: dict[int, Any]  # by id
     holders: list[Any]

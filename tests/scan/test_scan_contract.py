@@ -427,3 +427,18 @@ def test_explain():
     text = explain(*problem("TextbookGRU"))
     assert "Fused" in text and "at once: 3 products" in text and "each step: 3 products" in text
     assert "cumsum" in explain(lambda x, h: h.cumsum(1), torch.zeros(2, 3, 4), torch.zeros(3, 4))
+
+
+def test_a_record_s_pages_serve_again_but_not_while_it_lives():
+    cell, input, state = problem("LSTM", 40, 16, 8, 64)
+
+    def run(input):
+        output, _ = fused(cell, input, state)
+        return output, output.grad_fn.saved_tensors[-1].data_ptr()
+
+    (kept, address), (other, other_address) = run(input), run(-input)
+    assert address != other_address and kept.untyped_storage().resizable()
+    del other
+    assert run(2 * input)[1] == other_address
+    expected = torch.autograd.grad(loop(cell, input, state)[0].sum(), input)
+    torch.testing.assert_close(torch.autograd.grad(kept.sum(), input), expected)
