@@ -16,6 +16,7 @@ constexpr int kOperandCounts[] = {FUSED_LANE_OPS(FUSED_OPERANDS)};
 
 constexpr unsigned bit(Kind kind) { return 1u << int(kind); }
 constexpr unsigned kWritable = bit(Kind::state) | bit(Kind::sequence) | bit(Kind::step) | bit(Kind::chunk);
+constexpr unsigned kCallers = bit(Kind::given) | bit(Kind::sequence);
 constexpr unsigned kReadable = kWritable | bit(Kind::given) | bit(Kind::literal);
 
 }  // namespace
@@ -31,6 +32,7 @@ ProgramCall::ProgramCall(const Array& words, std::span<const Array> operands, in
   program_ = {operands[0].dtype(), steps, batch, reverse};
 
   for (int64_t left = next(1, words_.size()); left > 0; --left) buffers_.push_back(read_buffer());
+  if (next(0, 1)) program_.live = read_place(bit(Kind::given), 1);
   for (int64_t left = next(0, words_.size()); left > 0; --left) stages_.push_back(read_stage());
   const Instruction* instructions = instructions_.data();
   for (Stage& stage : stages_) stage.instructions = instructions, instructions += stage.count;
@@ -99,18 +101,19 @@ Place ProgramCall::read_place(unsigned kinds, int64_t width, int64_t rows) {
 
 Stage ProgramCall::read_stage() {
   Stage stage{.work = Work(next(0, int(Work::count) - 1)), .width = next(1, kLargest)};
+  const unsigned allowed = program_.live ? ~kCallers : ~0u;
   if (stage.work == Work::lanes) {
     stage.count = next(1, kMostInstructions);
     for (int i = 0; i < stage.count; ++i) instructions_.push_back(read_instruction(stage.width));
   } else if (stage.work == Work::total) {
-    stage.to = read_place(kWritable, 1), stage.a = read_place(kReadable, stage.width);
+    stage.to = read_place(kWritable & allowed, 1), stage.a = read_place(kReadable & allowed, stage.width);
   } else if (stage.work == Work::outer) {
     stage.hoisted = true, stage.depth = next(1, kLargest);
     stage.to = read_place(bit(Kind::sum), stage.width, stage.depth);
     stage.a = read_place(bit(Kind::chunk), stage.depth), stage.b = read_place(bit(Kind::chunk), stage.width);
   } else {
     stage.depth = next(1, kLargest), stage.hoisted = next(0, 1), stage.transposed = next(0, 1);
-    const unsigned kinds = stage.hoisted ? bit(Kind::chunk) : kWritable;
+    const unsigned kinds = stage.hoisted ? bit(Kind::chunk) : kWritable & allowed;
     stage.to = read_place(kinds, stage.width), stage.a = read_place(kinds, stage.depth);
     stage.b = stage.transposed ? read_place(bit(Kind::matrix), stage.depth, stage.width)
                                : read_place(bit(Kind::matrix), stage.width, stage.depth);
@@ -131,6 +134,7 @@ Instruction ProgramCall::read_instruction(int64_t width) {
   for (int i = 0; i < 4; ++i) {
     const Buffer& buffer = buffers_[places[i].buffer];
     instruction.reg[i] = buffer.kind == Kind::reg ? buffer.rows : -1;
+    instruction.callers |= bool(bit(buffer.kind) & kCallers) << i;
   }
   return instruction;
 }

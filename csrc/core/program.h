@@ -11,7 +11,7 @@
 namespace fused_rnn::program {
 
 // The element-wise operations: name, number of operands, and value. Comparisons give 0 or 1. `spread` repeats
-// a row's one value, so its loads are the backend's concern.
+// a row's one value, so its loads are the backend's concern. first_second does the work of those two.
 // clang-format off
 #define FUSED_LANE_OPS(X)                                    \
   X(copy, 1, a)                                              \
@@ -39,10 +39,15 @@ namespace fused_rnn::program {
   X(sin, 1, Functions<V>::sin(a))                            \
   X(cos, 1, Functions<V>::cos(a))                            \
   X(erf, 1, Functions<V>::erf(a))                            \
+  X(atan, 1, Functions<V>::atan(a))                          \
   X(sigmoid, 1, Activation<V>::sigmoid(a))                   \
   X(tanh, 1, Activation<V>::tanh(a))                         \
   X(through_sigmoid, 2, a * sigmoid_slope(b))                \
-  X(through_tanh, 2, a * tanh_slope(b))
+  X(through_tanh, 2, a * tanh_slope(b))                      \
+  X(add_sigmoid, 2, Activation<V>::sigmoid(a + b))           \
+  X(add_tanh, 2, Activation<V>::tanh(a + b))                 \
+  X(mul_through_sigmoid, 3, a * b * sigmoid_slope(c))        \
+  X(mul_through_tanh, 3, a * b * tanh_slope(c))
 // clang-format on
 
 #define FUSED_NAME(name, operands, value) name,
@@ -100,6 +105,7 @@ struct Place {
 
 struct Instruction {
   Op op;
+  uint8_t callers;  // a bit for each place that is a given or a sequence
   int reg[4];       // of the result and the three operands: a register's number, or -1
   Place places[4];  // an operand that the op lacks repeats the result
 };
@@ -130,6 +136,9 @@ struct Program {
   const Buffer* buffers;
   const Stage* stages;
   int buffer_count, stage_count;
+  // If present, a given's column. The steps after a row's last that is not 0 there change no state or sum,
+  // and their results may be zeros. Only lanes then read a given's rows or touch a sequence.
+  Place live;
 
   // Calls run(first stage, end) for each hoisted stage, and for each run of the others.
   template <class Run>

@@ -197,6 +197,7 @@ struct Lanes {
   const Block* buffers;  // their rows at this step
   char* registers;       // kMostInstructions of them
   int64_t rows, first_column, columns;
+  const int64_t* index;  // if present, row r is row index[r] of the caller's buffers
 };
 
 struct LaneKernels {

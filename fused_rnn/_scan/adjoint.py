@@ -42,6 +42,7 @@ RULES: dict[str, Callable[..., Sequence[Node | None]]] = {
     "sin": lambda d, y, a: (d * lanes("cos", a),),
     "cos": lambda d, y, a: (-(d * lanes("sin", a)),),
     "erf": lambda d, y, a: (d * (2 / math.sqrt(math.pi)) * lanes("exp", -(a * a)),),
+    "atan": lambda d, y, a: (d / (a * a + 1),),
     "sigmoid": lambda d, y, a: (lanes("through_sigmoid", d, y),),
     "tanh": lambda d, y, a: (lanes("through_tanh", d, y),),
     "through_sigmoid": lambda d, y, a, b: (lanes("through_sigmoid", d, b), d * a * (1 - 2 * b)),
@@ -188,7 +189,7 @@ class _Derivation:
         recurrence = Recurrence(operand_count + len(carries), tuple(outputs.values()), tuple(carries), sums)
         carries += self.reach.carries(recurrence.roots())
         result_of |= {operand: len(outputs) + len(carries) + i for i, operand in enumerate(self.outers)}
-        return Adjoint(recurrence._replace(carries=tuple(carries)), result_of)
+        return Adjoint(recurrence._replace(carries=tuple(carries), live=self.forward.live), result_of)
 
     def _seed(self) -> list[Node]:
         """Returns the states that carry the forward states' adjoints."""

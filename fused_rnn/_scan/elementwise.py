@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from .graph import Node, Term, Unfusable, detach, lanes, literal, where
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+DROPOUTS = ("dropout", "dropout1d", "alpha_dropout")
 _KINKED: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "clamp": lambda x: x.clamp(-3, 3),
     "clamp_min": lambda x: x.clamp_min(-3),
@@ -170,6 +171,8 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {name: _unary(name) for name in _DIR
         "addcdiv": lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 / tensor2,
         "negative": _unary("neg"),
         "absolute": _unary("abs"),
+        "atan arctan": _unary("atan"),
+        "tan": lambda input: lanes("sin", input) / lanes("cos", input),
         "expit": _unary("sigmoid"),
         "pow": _power,
         "rpow": lambda input, other: _power(other, input),
@@ -208,7 +211,10 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {name: _unary(name) for name in _DIR
         "log_sigmoid": _log_sigmoid,
         "tanhshrink": lambda input: input - lanes("tanh", input),
         "hardshrink": lambda input, lambd=0.5: where(lanes("abs", input) <= lambd, 0, input),
-        "dropout": _dropout,
+        "softshrink": lambda input, lambd=0.5: where(
+            lanes("abs", input) <= lambd, 0, input - where(input > 0, lambd, -lambd)
+        ),
+        " ".join(DROPOUTS): _dropout,
     }
 )
 # These may give booleans too, which the graph holds as 0 and 1.

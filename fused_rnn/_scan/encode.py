@@ -1,6 +1,7 @@
 """Writes a recurrence as the words that csrc/binding/program.cpp reads.
 
-program      the count of buffers, the buffers, the count of stages, the stages
+program      the count of buffers, the buffers, whether some rows are not live, the place that says
+             which, the count of stages, the stages
 buffer       kind, width, and what that kind needs: a value, a number, rows or an operand
 stage        work, width, and what that work needs: instructions, or sizes and places
 instruction  op, the result's place, each operand's place
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._native import _C
-from .graph import Recurrence, Window
+from .graph import Node, Recurrence, Window
 from .lower import Buffer, Task, View, lower
 
 _KINDS = ("given", "matrix", "literal", "state", "sequence", "sum", "step", "chunk", "reg")
@@ -33,8 +34,9 @@ def encode(recurrence: Recurrence) -> Program:
     writer = _Writer(results)
     stage_words = [word for stage in stages for word in writer.stage(stage)]
     buffer_words = [word for buffer in writer.buffers for word in writer.buffer(buffer)]
+    head = [len(writer.buffers), *buffer_words, *writer.live(recurrence.live)]
     with torch.inference_mode(False):
-        words = torch.tensor([len(writer.buffers), *buffer_words, len(stages), *stage_words], device="cpu")
+        words = torch.tensor([*head, len(stages), *stage_words], device="cpu")
     return Program(words, list(writer.operands), set(writer.matrices), stages)
 
 
@@ -57,6 +59,10 @@ class _Writer:
             operand, starts_at_zero = buffer.detail
             return [*words, 0] if starts_at_zero else [*words, 1, self._operand(operand)]
         return [*words, buffer.detail] if kind in ("sum", "reg") else words
+
+    def live(self, node: Node | None) -> list[int]:
+        found = [n for buffer, n in self.buffers.items() if node and buffer.detail is node.detail]
+        return [1, found[0], 0] if found else [0]
 
     def stage(self, tasks: list[Task]) -> list[int]:
         task = tasks[0]

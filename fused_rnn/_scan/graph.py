@@ -83,7 +83,9 @@ class Recurrence(NamedTuple):
     outputs: tuple[Node, ...]
     carries: tuple[tuple[Node, Node], ...]  # a state, and its next value
     sums: tuple[tuple[Outer, ...], ...] = ()
-    live: Node | None = None  # one column. Where it is 0 a row keeps its states
+    live: Node | None = (
+        None  # a given column. Where it is 0 a row keeps its states, and adds nothing to a result
+    )
 
     def roots(self) -> list[Node]:
         terms = [side for outers in self.sums for outer in outers for side in (outer.left, outer.right)]

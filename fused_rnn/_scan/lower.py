@@ -13,6 +13,7 @@ class Buffer:
     kind: str  # of csrc/core/program.h. "scratch" becomes "step" or "chunk"
     width: int
     detail: Any = None
+    is_gathered: bool = False  # its rows may be in another order, which only lanes can follow
 
 
 @dataclass(eq=False)
@@ -45,11 +46,13 @@ class Schedule(NamedTuple):
 
 
 NOT_LANES = ("leaf", "join", "product", "total", "outer")
+_PAIRS = {"mul_add", "add_sigmoid", "add_tanh", "mul_through_sigmoid", "mul_through_tanh"}
+_ON_ROWS = {"product": 1, "total": 1, "outer": 2}  # with the number of inputs whose rows each reads
 
 
 def lower(recurrence: Recurrence) -> Schedule:
     views = _make_tasks(recurrence)
-    results = [Buffer("sequence", node.width) for node in recurrence.outputs]
+    results = [Buffer("sequence", node.width, None, bool(recurrence.live)) for node in recurrence.outputs]
     sinks = [_place(views[node], buffer, 0) for node, buffer in zip(recurrence.outputs, results, strict=True)]
     states = [views[state].task for state, _ in recurrence.carries]
     results += [state.home[0] for state in states if state.home]
@@ -90,13 +93,15 @@ def _make_tasks(recurrence: Recurrence) -> dict[Node, View]:
             continue
         task = Task(node.op, node.width, inputs, node.detail)
         if not inputs:
-            task = Task("leaf", node.width, home=(Buffer(node.op, node.width, node.detail), 0))
+            is_gathered = node.op == "given" and bool(recurrence.live)
+            task = Task("leaf", node.width, home=(Buffer(node.op, node.width, node.detail, is_gathered), 0))
         elif node.op == "product":
             task.is_hoisted = not (node.reads_state and node in feeds_state)
-        elif node.op == "add":
-            for index, arg in enumerate(node.args):
-                if arg.op == "mul" and uses[arg] == 1:
-                    task = Task("mul_add", node.width, [*inputs[index].task.inputs, inputs[1 - index]])
+        else:
+            for index, arg in enumerate(node.args[: 2 if node.op == "add" else 1]):
+                inner, both = inputs[index].task, f"{arg.op}_{node.op}"
+                if both in _PAIRS and uses[arg] == 1 and inner.op == arg.op:
+                    task = Task(both, node.width, [*inner.inputs, *inputs[:index], *inputs[index + 1 :]])
         views[node] = _whole(task)
     return views
 
@@ -104,7 +109,8 @@ def _make_tasks(recurrence: Recurrence) -> dict[Node, View]:
 def _place(view: View, buffer: Buffer, column: int) -> Task:
     """Has the value computed in that place, or else copied there."""
     task = view.task
-    if task.home or view.width != task.width or (task.is_hoisted and buffer.kind != "scratch"):
+    is_barred = buffer.kind != "scratch" if task.is_hoisted else buffer.is_gathered and task.op in _ON_ROWS
+    if task.home or view.width != task.width or is_barred:
         return _copy(view, (buffer, column))
     task.home = buffer, column
     for index, part in enumerate(task.inputs if task.op == "join" else ()):
@@ -114,12 +120,13 @@ def _place(view: View, buffer: Buffer, column: int) -> Task:
 
 
 def _settle(task: Task) -> None:
-    """Gives a join its buffer, and a product operands that it can read."""
+    """Gives a join its buffer, and a product or a sum operands that it can read."""
     if task.op == "join" and not task.home:
         _place(_whole(task), Buffer("scratch", task.width), 0)
-    for index, view in enumerate(task.inputs[: {"product": 1, "outer": 2}.get(task.op, 0)]):
-        kind = view.task.home[0].kind if view.task.home else "scratch"
-        if kind != "scratch" and (task.is_hoisted or kind in ("given", "literal")):
+    for index, view in enumerate(task.inputs[: _ON_ROWS.get(task.op, 0)]):
+        source = view.task.home[0] if view.task.home else Buffer("scratch", 0)
+        may_repeat_rows = task.op == "product" and source.kind in ("given", "literal")
+        if source.is_gathered or may_repeat_rows or (task.is_hoisted and source.kind != "scratch"):
             task.inputs[index] = _whole(_copy(view))
 
 

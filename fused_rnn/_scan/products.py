@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from string import digits
+from string import ascii_lowercase, digits
+from typing import Any
 
 from .graph import Node, Unfusable, join
 from .rearrange import gather, numbering
@@ -18,8 +19,18 @@ def matmul_equation(left: int, right: int) -> str:
     return f"...{rows}s,...s{columns}->...{rows}{columns}"
 
 
+def tensordot_equation(left: int, right: int, dims: Any) -> str:
+    (mine,), (theirs,) = ([-1], [0]) if dims == 1 else dims
+    first, second = ascii_lowercase[:left], list(ascii_lowercase[left : left + right])
+    second[theirs] = first[mine]
+    return f"{first},{''.join(second)}"
+
+
 def spelled_out(equation: str, shapes: Sequence[Sequence[int]]) -> list[str]:
     """A letter for every axis of the operands and the result."""
+    if "->" not in equation:
+        once = sorted(letter for letter in equation if letter.isalpha() and equation.count(letter) == 1)
+        equation += "->" + "..." * ("..." in equation) + "".join(once)
     terms = equation.replace(" ", "").replace("->", ",").split(",")
     if len(terms) != 3 or len(shapes) != 2:
         raise Unfusable(f"calls einsum with {equation!r}")

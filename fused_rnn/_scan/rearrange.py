@@ -15,10 +15,11 @@ _MOST_RUNS = 256
 _STRIDE = 1 << 32  # between the numbers of two rows
 _METHODS = """chunk split split_with_sizes tensor_split hsplit unsafe_chunk unsafe_split unbind narrow select
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze t transpose swapaxes permute movedim
-    expand expand_as broadcast_to repeat repeat_interleave tile flip roll"""
+    swapdims moveaxis expand expand_as broadcast_to repeat repeat_interleave tile flip fliplr roll"""
+JOINS = ("cat", "concat", "concatenate", "stack", "hstack", "vstack", "dstack", "column_stack")
 REARRANGERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(Tensor, name) for name in _METHODS.split()},
-    **{name: getattr(torch, name) for name in ("cat", "concat", "concatenate", "stack", "hstack", "split")},
+    **{name: getattr(torch, name) for name in (*JOINS, "split", "atleast_2d")},
     **{name: attrgetter(name) for name in ("T", "mT")},
     "getitem": getitem,
 }

@@ -66,6 +66,7 @@ def push_forward(forward: Recurrence, moving: frozenset[int]) -> Tangent:
         (*forward.outputs, *map(of, forward.outputs)),
         (*forward.carries, *((of(state), of(following)) for state, following in forward.carries)),
         (*forward.sums, *map(of_sum, forward.sums)),
+        forward.live,
     )
     flags = reach.carries(recurrence.roots())
     values: list[int] = []

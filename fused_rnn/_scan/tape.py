@@ -89,6 +89,12 @@ def name_of(function: Any) -> str:
     return "where_method" if name == "where" and is_method else name.removeprefix("special_").lstrip("_")
 
 
+def _is_masked_fill(tensor: Tensor, index: Any, value: Any) -> bool:
+    """As in v[v > 1] = 0."""
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and index.device == tensor.device
+    return is_mask and index.shape == tensor.shape and type(value) in (int, float)
+
+
 def decode(value: tuple[Any, ...]) -> Any:
     if isinstance(value, Slot):
         return value
@@ -127,6 +133,8 @@ class Tape(TorchFunctionMode):
         name, kwargs = name_of(function), kwargs or {}
         if name in _METADATA or self.objection:
             return function(*args, **kwargs)
+        if name == "setitem" and _is_masked_fill(*args):
+            function, name = Tensor.masked_fill_, "masked_fill_"
         if function in DECOMPOSITIONS:
             with self:
                 return DECOMPOSITIONS[function](*args, **kwargs)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from . import graph, products, rows
-from .elementwise import ARITHMETIC, LOGIC
+from .elementwise import ARITHMETIC, DROPOUTS, LOGIC
 from .graph import Node, Recurrence, Unfusable, Window, columns, join, where
-from .rearrange import REARRANGERS, gather, numbering, rearrange, without
+from .rearrange import JOINS, REARRANGERS, gather, numbering, rearrange, without
 from .tape import Entry, Slot, decode
 
 
@@ -39,9 +39,11 @@ class Translation(NamedTuple):
 
 _CASTS = {"to", "type", "type_as", "as_tensor", "cpu", "cuda", "float", "double", "half", "bfloat16", "bool"}
 _CASTS |= {"int", "long"}
-_COPIES = {"cat", "concat", "concatenate", "stack", "hstack", "repeat", "tile", "flip", "roll"}
+_COPIES = {*JOINS, "repeat", "tile", "flip", "fliplr", "roll"}
 _VIEWS = {"detach", "data", *REARRANGERS} - _COPIES
-_ITSELF_OR_A_COPY = {"contiguous", "pos", "positive", "dropout", *_CASTS}
+_ITSELF_OR_A_COPY = {"contiguous", "pos", "positive", *DROPOUTS, *_CASTS}
+_ON_COUNTS = {"add", "radd", "sub", "rsub", "mul", "rmul", "neg", "where", *_CASTS}
+_MOST_SLICES = 32  # of a sum over another axis than the last
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 Placed = tuple[Node, int]  # with the axis at which its tensor has the batch. The others make up its columns
 
@@ -64,6 +66,7 @@ class _Translator:
         self.constants: dict[tuple[int, tuple[int, ...], bool], int] = {}
         self.nodes: dict[int, Node] = {}
         self.axes: dict[int, int] = defaultdict(int)  # where each has the batch
+        self.bounds: dict[int, float] = {}  # on the sizes of integers that have been made from booleans
         self.shared = {slot.number for slot in (*step.inputs, *step.state)}  # these have aliases
 
     def run(self) -> Translation:
@@ -95,17 +98,17 @@ class _Translator:
     def enter(self, entry: Entry) -> None:
         name, arguments = entry.name.removesuffix("_"), decode(entry.arguments)
         keywords = {_NUMPY_KEYWORDS.get(k, k): decode(value) for k, value in entry.keywords if k != "inplace"}
-        slots = [value for value in (*arguments, *keywords.values()) if isinstance(value, Slot)]
+        given = [*arguments, *keywords.values()]
+        slots = [value for value in given if isinstance(value, Slot)]
         if not entry.results:
             raise Unfusable(f"reads a tensor's values or flags in Python, with {name}")
-        if name != entry.name and name != "dropout" and slots and slots[0].number in self.shared:
+        if name != entry.name and name not in DROPOUTS and slots and slots[0].number in self.shared:
             raise Unfusable(f"calls {entry.name} on its input, its state, or a tensor that has views")
         if not (name in (*ARITHMETIC, *LOGIC, *_CASTS, *REARRANGERS) or self.method_for(name)):
             raise Unfusable(f"calls {name}, which scan does not know")
         for result in entry.results:
             is_logic = result.dtype == torch.bool and (name not in ARITHMETIC or name == "mul")
-            is_flag = name in _CASTS and slots[0].dtype == torch.bool
-            if not (result.dtype.is_floating_point or is_logic or is_flag):
+            if not (result.dtype.is_floating_point or is_logic or self.is_count(name, result, given)):
                 raise Unfusable(f"makes a tensor of {result.dtype}, with {name}")
             if self.batch not in result.shape or 0 in result.shape:
                 raise Unfusable(f"loses the batch's axis, with {name}")
@@ -119,6 +122,20 @@ class _Translator:
             self.nodes[result.number], self.axes[result.number] = node, axis
         if name in _VIEWS or (name in _ITSELF_OR_A_COPY and slots[0].number in self.shared):
             self.shared |= {slot.number for slot in (slots[0], *entry.results)}
+
+    def is_count(self, name: str, result: Slot, given: list[Any]) -> bool:
+        """An integer such as 1 - (x > 0).long(), so small that a float holds it exactly."""
+
+        def bound(value: Any) -> float:
+            if isinstance(value, Slot):
+                return 1 if value.dtype == torch.bool else self.bounds.get(value.number, math.inf)
+            return abs(value) if isinstance(value, int) else 0
+
+        if name not in _ON_COUNTS or (name not in _CASTS and result.dtype not in (torch.int32, torch.int64)):
+            return False
+        most = bound(given[0]) if name in _CASTS else math.prod(1 + bound(value) for value in given)
+        self.bounds[result.number] = most
+        return most <= (1 if result.dtype.itemsize < 4 else 2**24)
 
     def apply(
         self, name: str, result: Slot, slots: list[Slot], arguments: Any, keywords: Any
@@ -136,7 +153,7 @@ class _Translator:
         if name in REARRANGERS:
             return rearrange(name, arguments, keywords, self.batch, self.look_up)
         made = self.method_for(name)(*arguments, **keywords)
-        return [(made, 0) if isinstance(made, Node) else made]
+        return made if isinstance(made, list) else [(made, 0) if isinstance(made, Node) else made]
 
     def look_up(self, slot: Slot) -> Placed:
         axis = self.axes[slot.number]
@@ -249,10 +266,22 @@ class _Translator:
     def call_matmul(self, input: Slot, other: Slot) -> Placed:
         return self.contract(products.matmul_equation(len(input.shape), len(other.shape)), (input, other))
 
-    call_mm = call_bmm = call_mv = call_matmul
+    def call_mm(self, input: Slot, mat2: Slot) -> Placed:
+        return self.call_matmul(input, mat2)
 
-    def call_addmm(self, input: Slot, mat1: Slot, mat2: Slot) -> Placed:
-        return self.affine("...ms,...sn->...mn", mat1, mat2, input, (*mat1.shape[:-1], mat2.shape[-1]))
+    call_bmm = call_mv = call_mm
+
+    def call_tensordot(self, a: Slot, b: Slot, dims: Any, out: None = None) -> Placed:
+        return self.contract(products.tensordot_equation(len(a.shape), len(b.shape), dims), (a, b))
+
+    def call_addmm(self, input: Slot, mat1: Slot, mat2: Slot, *, beta: float = 1, alpha: float = 1) -> Placed:
+        equation, shape = "...ms,...sn->...mn", (*mat1.shape[:-1], mat2.shape[-1])
+        if alpha == beta == 1:
+            return self.affine(equation, mat1, mat2, input, shape)
+        if 0 in (alpha, beta):
+            raise Unfusable("calls addmm with a factor of 0")
+        node, axis = self.contract(equation, (mat1, mat2))
+        return node * alpha + self.broadcast(input, shape, axis) * beta, axis
 
     call_baddbmm = call_addmm
 
@@ -264,11 +293,19 @@ class _Translator:
     def call_einsum(self, equation: str, *operands: Any) -> Placed:
         return self.contract(equation, operands[0] if isinstance(operands[0][0], Slot) else operands)
 
-    def call_sum(self, input: Slot, dim: Any = None, keepdim: bool = False) -> Node:
-        return self.along(input, dim, graph.total)
+    def call_sum(self, input: Slot, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Placed:
+        (node, axis), count = self.look_up(input), len(input.shape)
+        if dtype not in (None, input.dtype):
+            raise Unfusable("sums in another dtype")
+        is_short = type(dim) is int and input.shape[dim] <= _MOST_SLICES
+        if not is_short or (dim := dim % count) == axis or (dim == count - 1 and not axis):
+            return self.along(input, dim, graph.total), 0
+        slices = numbering(without(input.shape, axis)).unbind(dim - (dim > axis))
+        return reduce(add, (gather(node, units) for units in slices)), axis - (dim < axis and not keepdim)
 
-    def call_mean(self, input: Slot, dim: Any = None, keepdim: bool = False) -> Node:
-        return self.along(input, dim, rows.mean)
+    def call_mean(self, input: Slot, *arguments: Any, **keywords: Any) -> Placed:
+        node, axis = self.call_sum(input, *arguments, **keywords)
+        return node / (self.nodes[input.number].width // node.width), axis
 
     def call_var(
         self,
@@ -284,6 +321,16 @@ class _Translator:
 
     def call_std(self, *arguments: Any, **keywords: Any) -> Node:
         return rows.root(self.call_var(*arguments, **keywords))
+
+    def call_var_mean(self, input: Slot, dim: Any, *arguments: Any, **keywords: Any) -> list[Placed]:
+        return [
+            (self.call_var(input, dim, *arguments, **keywords), 0),
+            (self.along(input, dim, rows.mean), 0),
+        ]
+
+    def call_std_mean(self, *arguments: Any, **keywords: Any) -> list[Placed]:
+        (variance, _), mean = self.call_var_mean(*arguments, **keywords)
+        return [(rows.root(variance), 0), mean]
 
     def call_vector_norm(self, x: Slot, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Node:
         return self.along(x, dim, partial(rows.length, order=ord))
@@ -317,7 +364,13 @@ class _Translator:
         return self.gain_and_shift((node - self.broadcast(mean, input.shape)) * scale, input, weight, bias)
 
     def call_layer_norm(
-        self, input: Slot, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+        self,
+        input: Slot,
+        normalized_shape: Any,
+        weight: Any = None,
+        bias: Any = None,
+        eps: float = 1e-5,
+        *_: Any,
     ) -> Node:
         node = self.along(input, range(-len(normalized_shape), 0), partial(rows.standardized, eps=eps))
         return self.gain_and_shift(node, input, weight, bias)

@@ -72,6 +72,22 @@ def test_every_plan(name, plan, instruction_set):
         assert_scans_as_the_loop(*problem(name, 11, 13, 5, 51, torch.float32), reverse=True)
 
 
+@pytest.mark.parametrize("name", ["NormLSTM", "Deep"])
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("lengths", [[9, 0, 3, 9, 1, 5, 3], [8, 8, 5, 4, 2, 0, 0], [0] * 7], ids=str)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_every_plan_leaves_out_padding(name, plan, lengths, reverse):
+    cell, input, state = problem(name, 9, 7, 3, 35)
+    scale = torch.rand(7, 3, dtype=torch.float64, requires_grad=True)  # its rows must move with the others
+
+    def scaled(x, state):
+        return cell(x * scale, state)
+
+    with _native.force_plan(**PLANS[plan]):
+        options = {"lengths": lengths, "reverse": reverse, "order": 2 if name == "NormLSTM" else 1}
+        assert_scans_as_the_loop(scaled, input, state, scale, *cell.parameters(), **options)
+
+
 def test_wider_than_a_register():
     assert_scans_as_the_loop(*problem("NormLSTM", 3, 2, 5, 530))
 

@@ -151,6 +151,8 @@ QUIRKS = [
     (lambda _, h: h * h.tolist()[0][0], "tolist"),
     (lambda _, h: h + torch.from_numpy(h.detach().numpy()), "numpy|NumPy"),
     (lambda _, h: (10 * h).long() / 10 + h, "int64"),
+    (lambda _, h: h + ((h > 0) * 2**25 + 1 - 2**25 * (h > 0)), "int64"),
+    (lambda _, h: h + ((h > 0).byte() - 1) / 255, "byte|uint8"),
     (lambda _, h: h.half().float(), "rounds to torch.float16"),
     (lambda _, h: Doubled.apply(h), "autograd.Function"),
     (lambda _, h: Doubled.apply(h[:, :2]).repeat(1, 2), "autograd.Function"),

@@ -20,6 +20,8 @@ F.logsigmoid(x); F.tanhshrink(x); F.hardtanh(x); F.sigmoid(x); nn.Hardtanh(-3, 0
 F.hardswish(x); F.threshold(x, 1, -2); F.dropout(x, 0.5, False); F.tanh(x); torch.where(x > 0, x, 0.1 * x)
 x.where(x <= 1, 2.0); x.masked_fill(x == 1, 7); (x >= 0).type_as(x) * x
 ((x > 0) & ~(x > 1) | (x < -2) ^ (x != 3)).float() * x; x.bool() * x
+x.atan(); torch.arctan(x); x.sigmoid().tan(); F.softshrink(x); F.alpha_dropout(x)
+(1 - (x > 0).long()) * x; (x > 0) * 2 * x; torch.where(x > 0, 1, -1) * x
 """
 BINARY = """
 x + y; x.add(y, alpha=2); x - y; torch.sub(x, y, alpha=3); x * y; x / y; x**y; torch.minimum(x, y)
@@ -92,7 +94,9 @@ def test_of_whole_rows(expression, device):
     assert_scans_as_the_loop(cell, input.requires_grad_(), state.requires_grad_(), w, order=2)
 
 
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "sin", "cos", "erf", "sqrt", "round"])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "sin", "cos", "erf", "atan", "sqrt", "round"]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("instruction_set", _native.instruction_sets())
 def test_relative_accuracy_over_the_whole_range(name, dtype, instruction_set):

@@ -5,16 +5,21 @@ import random
 import pytest
 import torch
 
+from fused_rnn._scan import graph
 from fused_rnn._scan.encode import encode
 from fused_rnn._scan.proof import _sample
 
 run_program = torch.ops.fused_rnn.run_program
 
 
-@pytest.fixture
-def call():
-    program = encode(_sample())
+@pytest.fixture(params=["dense", "ragged"])
+def call(request):
+    sample, live = _sample(), graph.given(4, 1, True)
+    if request.param == "ragged":
+        sample = sample._replace(outputs=(graph.where(live, sample.outputs[0], 0),), live=live)
+    program = encode(sample)
     operands = [torch.randn(shape) for shape in ((3, 9, 40), (40,), (9, 40), (40, 40))]
+    operands.append(torch.rand(3, 9, 1).round())
     return program.words.clone(), [operands[index] for index in program.operands]
 
 
@@ -44,7 +49,7 @@ def test_a_changed_word_is_refused_or_harmless(call):
 )
 def test_a_misshapen_operand_is_refused(call, index, change):
     words, operands = call
-    operands[index] = change(operands[index])
+    operands = [change(t) if t is [t for t in operands if t.shape[-1] > 1][index] else t for t in operands]
     with pytest.raises(RuntimeError, match="fused_rnn: "):
         run_program(words, operands, 3, 9, False)
 

@@ -31,6 +31,14 @@ torch.zeros_like(h).add_(h).mul_(2); (z := w[:1].expand(B, H).clone()) * x.detac
 (h > 0).to(h).mul_(2) * x; F.dropout(h, 0.5, False, True); torch.logaddexp(h, x); F.hardshrink(h)
 torch.logaddexp(h, torch.tensor(-torch.inf)); h.log_softmax(1); h * h.isfinite() * ~x.isinf()
 F.batch_norm(h, w[0].detach(), w[0].detach().exp(), w[-1], w[0])
+torch.addmm(h, x, w, beta=0.9, alpha=2); torch.mm(input=h, mat2=w); torch.einsum("bi,ij", h, w)
+torch.tensordot(h, w, 1); torch.tensordot(v, r[0], ([2], [1]))
+torch.layer_norm(h, [H], w[0], w[1], 0.1, False)
+h * torch.sub(*torch.var_mean(h, 1, keepdim=True)); h * torch.sub(*torch.std_mean(h, -1, False, True))
+torch.stack([h, x]).sum(0); torch.stack([h, x], 1).mean(1); v * v.mean(1, True, dtype=v.dtype)
+torch.stack([h, x]).mean(0, keepdim=True)[0]; (h[:, :, None] * w).sum(1); torch.column_stack([h, x])[:, H:]
+torch.dstack([h, x])[..., 0].fliplr(); torch.atleast_2d(h).swapdims(0, 1).moveaxis(0, 1)
+(z := h * x).__setitem__(z > 0, 0) or z; (z := torch.zeros_like(h)).__setitem__(h > 0, 1.0) or z * x
 """
 
 
@@ -68,6 +76,7 @@ def random_move(rng, value):
         lambda x: torch.stack([x, -x], a).select(b, 0),
         lambda x: torch.cat([x, x.cos()], a),
         lambda x: x - x.mean(a, keepdim=True),
+        lambda x: x.sum(a),
         lambda x: x @ matrix,
         lambda x: F.linear(x, matrix.flatten(0, -2), matrix.flatten(0, -2)[:, 0]),
         lambda x: torch.einsum(f"{letters},{right}->{result}", x, weight),

@@ -10,8 +10,26 @@ namespace {
 
 using program::Buffer, program::Kind, program::Place, program::Program, program::Work;
 
+// The program's steps and rows, each row as long as its last live step.
+Sequence sequence_of(const Program& program, Arena& arena) {
+  Sequence sequence{.steps = program.steps, .batch = program.batch, .tokens = program.steps * program.batch};
+  if (!program.live) return sequence;
+  const View& live = program.buffers[program.live.buffer].source;
+  const auto is_live = [&](int64_t t, int64_t row) {
+    const int64_t at = t * live.step_stride + row * live.row_stride + program.live.column;
+    return program.real == DType::float32 ? static_cast<const float*>(live.data)[at] != 0
+                                          : static_cast<const double*>(live.data)[at] != 0;
+  };
+  int64_t* const lengths = arena.allocate<int64_t>(program.batch);
+  for (int64_t row = 0; row < program.batch; ++row) {
+    for (lengths[row] = program.steps; lengths[row] > 0 && !is_live(lengths[row] - 1, row);) --lengths[row];
+  }
+  sequence.lengths = lengths;
+  return sequence;
+}
+
 // The plain RNN layer whose products and element-wise work cost what the program's do.
-Workload workload_of(const Program& program) {
+Workload workload_of(const Program& program, const TokenOrder& order) {
   constexpr int64_t kInstructionCost = 6;  // in multiply-adds
   constexpr double kRealsAMeeting = 2000;  // slices hand each other every stage's results
   int64_t columns = 1, stepwise = 0, hoisted = 0;
@@ -29,17 +47,19 @@ Workload workload_of(const Program& program) {
   return {.spec = spec,
           .steps = program.steps,
           .batch = program.batch,
-          .tokens = program.steps * program.batch,
+          .tokens = std::max<int64_t>(order.tokens_before(program.steps), 1),
           .more_meetings = int(std::min(meetings, 1e6))};
 }
 
-// One thread's part. A team shares its buffers, splits each stage by column, and meets after it.
+// One thread's part. A team shares its buffers, splits each stage by column, and meets after it. Its own
+// buffers have the rows by rank, so that those alive at a step are the first few.
 class alignas(128) ProgramWorker {
  public:
   // `leader` is slice 0 of the same team, or null for slice 0 itself.
-  ProgramWorker(const Program& program, const Plan& plan, Arena& arena, int thread,
+  ProgramWorker(const Program& program, const TokenOrder& order, const Plan& plan, Arena& arena, int thread,
                 const ProgramWorker* leader)
       : program_(program),
+        order_(order),
         plan_(plan),
         kernels_(current_kernels(program.real)),
         size_(size_of(program.real)),
@@ -48,7 +68,8 @@ class alignas(128) ProgramWorker {
         homes_(leader ? leader->homes_ : arena.allocate<Block>(program.buffer_count)),
         now_(arena.allocate<Block>(program.buffer_count)),
         matrices_(arena.allocate<Matrix>(program.stage_count)),
-        registers_(arena.allocate(program::kMostInstructions * kRegisterBytes)) {
+        registers_(arena.allocate(program::kMostInstructions * kRegisterBytes)),
+        index_(order.reordered() ? arena.allocate<int64_t>(plan.block_rows) : nullptr) {
     for (int index = 0; !leader && index < program.buffer_count; ++index)
       homes_[index] = make_home(program.buffers[index], arena);
     for (int index = 0; index < program.stage_count; ++index)
@@ -56,17 +77,15 @@ class alignas(128) ProgramWorker {
   }
 
   void run() {
-    const Range team = split(program_.batch, plan_.row_teams, seat_.row_team, 1);
     for_buffers(Kind::sum, [&](const Buffer& buffer, const Block& home) {
       const Range own = own_part(buffer.rows);
       std::memset(home.at(own.begin), 0, own.size * home.row_stride);
     });
-    for (int64_t done = 0; done < team.size; done += plan_.block_rows) {
-      first_row_ = team.begin + done, rows_ = std::min(plan_.block_rows, team.size - done);
-      copy_states(false);
-      for (int64_t step = 0; step < program_.steps; step += plan_.chunk_steps)
-        run_chunk(step, std::min(plan_.chunk_steps, program_.steps - step));
-      copy_states(true);
+    const int64_t end = order_.first_rank_of(seat_.row_team + 1, plan_.row_teams);
+    for (first_rank_ = order_.first_rank_of(seat_.row_team, plan_.row_teams); first_rank_ < end;
+         first_rank_ += rows_) {
+      rows_ = std::min(plan_.block_rows, end - first_rank_);
+      run_block();
     }
   }
 
@@ -151,37 +170,69 @@ class alignas(128) ProgramWorker {
     return matrix;
   }
 
+  int64_t time(int64_t step) const { return program_.reverse ? program_.steps - 1 - step : step; }
+  int64_t alive(int64_t step) const {
+    return std::clamp<int64_t>(order_.alive_at(time(step)) - first_rank_, 0, rows_);
+  }
+  // The block's rows of one of the caller's buffers.
+  Rows rows_of(const Block& whole) const { return {index_ ? whole : whole.from_row(first_rank_), index_}; }
+
+  void run_block() {
+    for (int64_t row = 0; index_ && row < rows_; ++row) index_[row] = order_.row_of(first_rank_ + row);
+    if (order_.ragged()) zero_padding();
+    copy_states(false);
+    const int64_t room = std::min(plan_.chunk_steps, program_.steps) * rows_;
+    for (int64_t first = 0, end; first < program_.steps; first = end) {
+      int64_t tokens = 0;
+      for (end = first; end < program_.steps && tokens + alive(end) <= room;) tokens += alive(end++);
+      if (tokens > 0) run_chunk(first, tokens);
+    }
+    copy_states(true);
+  }
+
+  void zero_padding() const {
+    for_buffers(Kind::sequence, [&](const Buffer& buffer, const Block& home) {
+      const Range own = own_part(buffer.width);
+      for (int64_t step = 0; step < program_.steps; ++step) {
+        const Rows rows = rows_of(home.from_gate(time(step)).from_unit(own.begin));
+        kernels_.lane->copy(rows.from_row(alive(step)), {}, rows_ - alive(step), own.size);
+      }
+    });
+  }
+
   void copy_states(bool out) const {
     for_buffers(Kind::state, [&](const Buffer& buffer, const Block& home) {
       const Range own = own_part(buffer.width);
-      const Block inner = home.from_unit(own.begin);
-      const Block outer =
-          block_of(out ? buffer.result : buffer.source).from_row(first_row_).from_unit(own.begin);
+      const Rows inner = home.from_unit(own.begin);
+      const Rows outer = rows_of(block_of(out ? buffer.result : buffer.source).from_unit(own.begin));
       kernels_.lane->copy(out ? outer : inner, out ? inner : outer, rows_, own.size);
     });
     barrier_.meet();
   }
 
-  void run_chunk(int64_t first_step, int64_t steps) {
+  void run_chunk(int64_t first_step, int64_t tokens) {
     program_.for_runs([&](int first, int end) {
       const bool hoisted = program_.stages[first].hoisted;
-      for (int64_t step = 0; step < (hoisted ? 1 : steps); ++step) {
-        enter_step(first_step + step, step);
+      for (int64_t step = first_step, token = 0; token < tokens; ++step) {
+        const int64_t rows = hoisted ? tokens : alive(step);
+        if (rows == 0) continue;
+        enter_step(step, token);
         for (int index = first; index < end; ++index) {
-          run_stage(index, hoisted ? steps * rows_ : rows_, (first_step + step) & 1);
+          run_stage(index, rows, step & 1);
           barrier_.meet();
         }
+        token += rows;
       }
     });
   }
 
-  void enter_step(int64_t step, int64_t step_of_chunk) {
-    const int64_t t = program_.reverse ? program_.steps - 1 - step : step;
+  void enter_step(int64_t step, int64_t token_of_chunk) {
+    const int64_t t = time(step), first_row = index_ ? 0 : first_rank_;
     for (int index = 0; index < program_.buffer_count; ++index) {
       const Kind kind = program_.buffers[index].kind;
       const Block& home = homes_[index];
-      const int64_t row = kind == Kind::given || kind == Kind::sequence ? first_row_
-                          : kind == Kind::chunk                         ? step_of_chunk * rows_
+      const int64_t row = kind == Kind::given || kind == Kind::sequence ? first_row
+                          : kind == Kind::chunk                         ? token_of_chunk
                                                                         : 0;
       now_[index] = home.moved(row * home.row_stride + t * home.gate_stride);
     }
@@ -189,8 +240,8 @@ class alignas(128) ProgramWorker {
   }
 
   // The sequences' rows at the next step, for the step's first product to fetch.
-  const Lookahead* take_lookahead() {
-    if (std::exchange(steps_left_, 0) == 0 || plan_.unit_slices > 1) return nullptr;
+  const Lookahead* take_lookahead(int64_t alive) {
+    if (std::exchange(steps_left_, 0) == 0 || plan_.unit_slices > 1 || index_) return nullptr;
     lookahead_.count = 0;
     for (int index = 0; index < program_.buffer_count && lookahead_.count < int(std::size(lookahead_.spans));
          ++index) {
@@ -198,7 +249,7 @@ class alignas(128) ProgramWorker {
       const int64_t row_bytes = program_.buffers[index].width * size_;
       if (rows.gate_stride == 0 || rows.row_stride != row_bytes || row_bytes < 64) continue;
       const char* next = rows.data + (program_.reverse ? -rows.gate_stride : rows.gate_stride);
-      lookahead_.spans[lookahead_.count++] = {next, rows_ * row_bytes};
+      lookahead_.spans[lookahead_.count++] = {next, alive * row_bytes};
     }
     return &lookahead_;
   }
@@ -211,7 +262,7 @@ class alignas(128) ProgramWorker {
                                                            : stage.width);
     if (own.size == 0) return;
     if (stage.work == Work::lanes) {
-      kernels_.lane->interpret({stage, now_, registers_, rows, own.begin, own.size});
+      kernels_.lane->interpret({stage, now_, registers_, rows, own.begin, own.size, index_});
     } else if (stage.work == Work::total) {
       kernels_.lane->sum_rows(at(stage.to).from_row(own.begin), at(stage.a).from_row(own.begin), own.size,
                               stage.width);
@@ -221,7 +272,7 @@ class alignas(128) ProgramWorker {
                        .rows = rows,
                        .bias = stage.bias ? at(stage.bias).from_unit(own.begin).data : nullptr,
                        .backwards = backwards && !stage.hoisted,
-                       .lookahead = stage.hoisted ? nullptr : take_lookahead()});
+                       .lookahead = stage.hoisted ? nullptr : take_lookahead(rows)});
     } else {
       matrix.bind(at(stage.b), {rows, stage.width});
       matrix.multiply({.c = at(stage.to).from_row(own.begin),
@@ -233,6 +284,7 @@ class alignas(128) ProgramWorker {
   }
 
   const Program& program_;
+  const TokenOrder& order_;
   const Plan& plan_;
   const Kernels kernels_;
   const int64_t size_;
@@ -241,7 +293,8 @@ class alignas(128) ProgramWorker {
   Block *const homes_, *const now_;  // for each buffer: its first row of all, and at this step
   Matrix* const matrices_;           // for each stage
   char* const registers_;
-  int64_t first_row_ = 0, rows_ = 0, steps_left_ = 0;
+  int64_t* const index_;  // the caller's row for each of the block's, unless they are in order
+  int64_t first_rank_ = 0, rows_ = 0, steps_left_ = 0;
   Lookahead lookahead_;
 };
 
@@ -250,14 +303,15 @@ class alignas(128) ProgramWorker {
 void run_program(const Program& program, int pool_size) {
   const ScopedArena scope;
   Arena& arena = scope;
+  const TokenOrder order(sequence_of(program, arena), arena);
   for (Threads threads{pool_size};;) {
-    const Plan plan = make_plan(workload_of(program), threads);
+    const Plan plan = make_plan(workload_of(program, order), threads);
     const int count = plan.threads();
     ProgramWorker* workers = arena.allocate<ProgramWorker>(count);
     for (int thread = 0; thread < count; ++thread) {
       const int slice = Seat(plan, thread).slice;
       new (workers + thread)
-          ProgramWorker(program, plan, arena, thread, slice ? workers + thread - slice : nullptr);
+          ProgramWorker(program, order, plan, arena, thread, slice ? workers + thread - slice : nullptr);
     }
     const Barrier everyone(arena, count);
     threads.granted = run_together(count, pool_size, [&](int thread) {

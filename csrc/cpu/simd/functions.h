@@ -74,6 +74,17 @@ struct VectorFunctions {
     return Activation<V>::tanh(x * polynomial<8>(square, [&](int i) { return fit[i]; }));
   }
 
+  // atan(x) = pi/2 + atan(-1 / x) = pi/4 + atan((x - 1) / (x + 1)), which brings x within tan(pi/8) of 0.
+  static FUSED_INLINE V atan(V x) {
+    const Bits sign = Bits(x) & Bits(splat(Real(-0.0)));
+    const V size = V(Bits(x) ^ sign), one = splat(Real(1)), eighth = splat(Real(0.7853981633974483));
+    const auto is_far = size > Real(2.414213562373095), is_near = size < Real(0.414213562373095);
+    const V r = (is_far ? -one : is_near ? size : size - 1) / (is_far ? size : is_near ? one : size + 1);
+    const V tail =
+        polynomial<kIsFloat ? 8 : 19>(r * r, [](int i) { return (i % 2 ? 1.0 : -1.0) / (2 * i + 3); });
+    return V(Bits((is_far ? 2 * eighth : is_near ? V{} : eighth) + (r + r * r * r * tail)) ^ sign);
+  }
+
   // Python has turned the usual exponents into products and roots.
   static FUSED_INLINE V pow(V x, V y) {
     return each_lane(

@@ -13,6 +13,12 @@ namespace {
 struct Addresses {
   char* data[4];
   int64_t row_stride[4];
+  unsigned indexed;  // a bit for each whose row r is its row index[r]
+  const int64_t* index;
+
+  FUSED_INLINE char* row(int i, int64_t r) const {
+    return data[i] + (indexed >> i & 1 ? index[r] : r) * row_stride[i];
+  }
 };
 
 template <class Real, class Function>
@@ -20,6 +26,10 @@ __attribute__((noinline)) void apply_to_block(const Addresses& given, int64_t ro
                                               Function function) {
   Addresses at = given;
   for (int64_t row = 0; row < rows; ++row) {
+    if (__builtin_expect(at.indexed, 0)) {
+      FUSED_UNROLL
+      for (int i = 0; i < 4; ++i) at.data[i] = given.row(i, row);
+    }
     for_vectors<kLanes<Real>>(columns, [&](int64_t u, auto count) FUSED_LAMBDA {
       const auto operand = [&](int i) FUSED_LAMBDA { return load<Real>(at.data[1 + i], u, count); };
       store<Real>(at.data[0], u, function(operand), count);
@@ -32,8 +42,8 @@ __attribute__((noinline)) void apply_to_block(const Addresses& given, int64_t ro
 template <class Real>
 void spread(const Addresses& at, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; ++row) {
-    const Vec<Real> value = splat(read<Real>(at.data[1] + row * at.row_stride[1]));
-    char* const to = at.data[0] + row * at.row_stride[0];
+    const Vec<Real> value = splat(read<Real>(at.row(1, row)));
+    char* const to = at.row(0, row);
     for_vectors<kLanes<Real>>(columns,
                               [&](int64_t u, auto count) FUSED_LAMBDA { store<Real>(to, u, value, count); });
   }
@@ -51,13 +61,15 @@ void interpret(const Lanes& lanes) {
       for (int index = 0; index < lanes.stage.count; ++index) {
         const program::Instruction& instruction = lanes.stage.instructions[index];
         Addresses at;
+        at.indexed = lanes.index ? instruction.callers : 0,
+        at.index = lanes.index ? lanes.index + row : nullptr;
         FUSED_UNROLL
         for (int i = 0; i < 4; ++i) {
           const program::Place& place = instruction.places[i];
           const Block& buffer = lanes.buffers[place.buffer];
           const bool in_register = instruction.reg[i] >= 0;
           at.data[i] = in_register ? lanes.registers + instruction.reg[i] * kRegisterBytes
-                                   : buffer.at(row) + (place.column + first) * size;
+                                   : buffer.at(at.indexed >> i & 1 ? 0 : row) + (place.column + first) * size;
           at.row_stride[i] = in_register ? register_stride : buffer.row_stride;
         }
         if (instruction.op == program::Op::spread) {

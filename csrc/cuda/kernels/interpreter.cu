@@ -15,6 +15,7 @@ struct fused_rnn::program::Functions {
   static FUSED_INLINE Real sin(Real x) { return ::sin(x); }
   static FUSED_INLINE Real cos(Real x) { return ::cos(x); }
   static FUSED_INLINE Real erf(Real x) { return ::erf(x); }
+  static FUSED_INLINE Real atan(Real x) { return ::atan(x); }
 };
 
 namespace fused_rnn::cuda {
