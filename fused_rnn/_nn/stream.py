@@ -18,6 +18,7 @@ from .._ops.call import Call
 from .._ops.checks import check_storage, is_recorded
 from .._ops.frontend import State, join_state
 from .._ops.packed import PackedWeight, as_tensor, round_to_int8
+from .._scan.frames import fuse_layers, run_layers
 from .._scan.layers import run_with_activations
 from .._torch import is_transformed, is_watched
 from .snapshot import describe, what_a_call_adds
@@ -79,6 +80,7 @@ class Stream:
     def _start(self) -> None:
         state = tuple(self._state)
         self._native = None if self._activations else _C.open_stream(self._weights, *self._options, state)
+        self._fused: Any = None  # the layers' kernels, once a frame has come, or False
 
     def __call__(self, frame: Frame, rows: Any = None) -> Frame:
         """Takes (B, I), or (T, B, I) whatever the layer's `batch_first`, and returns the layer's output.
@@ -127,10 +129,15 @@ class Stream:
         return output.to(frame.dtype, copy=True)
 
     def _run_with_activations(self, frame: Tensor, rows: Any) -> Tensor:
+        if self._fused:
+            output = run_layers(self._fused, frame.view(-1, *frame.shape[-2:]), self._state, rows)
+            return output.view(*frame.shape[:-1], -1)
         (cell, flags, zoneout), state = self._options, tuple(part[:, rows] for part in self._state)
         call = Call(frame.view(-1, *frame.shape[-2:]), self._weights, cell, flags, state, zoneout=zoneout)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             output, *state_after = run_with_activations(self._activations, call)
+            if self._fused is None:
+                self._fused = fuse_layers(self._activations, call) or False
         for part, after in zip(self._state, state_after, strict=True):
             part[:, rows] = after
         return output.view(*frame.shape[:-1], -1)
@@ -191,7 +198,7 @@ class Stream:
 
     def __getstate__(self) -> dict[str, Any]:
         """A stored format. The kernels hold the tensors' addresses, so only copies go out or come in."""
-        state = {name: value for name, value in self.__dict__.items() if name != "_native"}
+        state = {name: value for name, value in self.__dict__.items() if name not in ("_native", "_fused")}
         return state | {"_weights": tuple(_copies(self._weights)), "_state": _copies(self._state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from .._ops.asked import asked_for
 from .._ops.checks import check_storage
 from .._ops.kernels import call_op
 from .._ops.transforms import apply, rules_apply, wants_gradient
+from .._torch import is_watched
 from .adjoint import choose_record, differentiate
 from .encode import Program, encode
 from .evaluate import evaluate
@@ -148,11 +149,11 @@ class Kernel:
         program = self.program
         given = [operands[index] for index in program.operands]
         # The dispatcher takes as long as a few steps.
-        is_watched, arguments = _torch.is_watched(None), (*extent, self.hidden.results)
-        if not is_watched and (results := _C.run_program(program.words, given, *arguments, False)):
+        needs_op, arguments = is_watched(None), (*extent, self.hidden.results)
+        if not needs_op and (results := _C.run_program(program.words, given, *arguments, False)):
             return results
         laid_out = [_laid_out(operands[index], index in program.matrices) for index in program.operands]
-        results = None if is_watched else _C.run_program(program.words, laid_out, *arguments, True)
+        results = None if needs_op else _C.run_program(program.words, laid_out, *arguments, True)
         return results or call_op(_run_program, program.words, laid_out, *extent)
 
 
@@ -162,7 +163,7 @@ kernel_of = lru_cache(maxsize=256)(Kernel)
 
 def is_direct(tensors: Sequence[Tensor | None]) -> bool:
     """The usual call, which is quick to tell: plain CPU tensors, and nothing transforms or watches them."""
-    return _torch.is_eager() and not _torch.is_watched(None) and _C.are_readable(tensors)
+    return _torch.is_eager() and not is_watched(None) and _C.are_readable(tensors)
 
 
 def _may_unpack_duals(operands: Sequence[Any]) -> bool:

@@ -111,10 +111,9 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
         return first, f"uses {surroundings.opaque}, which scan cannot see into"
     if any(type(t) is Tensor and not surroundings.have(t) for t in foreign):
         return first, "uses a tensor that comes from NumPy, TorchScript, an extension or an autograd.Function"
-    if not all(part.is_floating_point() and part.device == device for part in (*state, *first)):
-        return first, "has a state that is not floating-point, or lies on another device"
+    if any(part.device != device for part in (*state, *first)):
+        return first, "has a state that lies on another device"
 
-    sizes = [tensor.dtype.itemsize for tensor in (*inputs, *state) if tensor.is_floating_point()]
     step = Step(
         tuple(tape.entries),
         tape.arguments[: len(inputs)],
@@ -123,7 +122,7 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
         loop.outputs,
         loop.live is not None,
         cuts is not None,
-        2 if autocast_dtype(inputs[0]) else min(sizes),
+        autocast_dtype(inputs[0]) is not None,
     )
     try:
         compiled = _compile(step)
@@ -139,6 +138,8 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
 
 @lru_cache(maxsize=256)
 def _compile(step: Step) -> tuple[Kernel, list[tuple[int, tuple[int, ...]]], torch.dtype] | str:
+    if not all(slot.dtype.is_floating_point for slot in (*step.state, *step.results)):
+        return "has a state that is not floating-point"
     try:
         recurrence, constants = translate(step)
     except Unfusable as error:

@@ -27,7 +27,12 @@ class Step(NamedTuple):
     outputs: int  # how many of the states are returned for every step
     has_mask: bool
     has_cuts: bool
-    narrowest: int  # the bytes of the narrowest float that the cell is given, or that autocast uses
+    has_autocast: bool
+
+    def narrowest(self) -> int:
+        """The bytes of the narrowest float that the cell is given, or that autocast uses."""
+        sizes = [slot.dtype.itemsize for slot in (*self.inputs, *self.state) if slot.dtype.is_floating_point]
+        return 2 if self.has_autocast else min(sizes)
 
 
 class Translation(NamedTuple):
@@ -79,7 +84,7 @@ class _Translator:
         for entry in step.entries:
             self.enter(entry)
         before, after = ([slot.dtype for slot in slots] for slots in (step.state, step.results))
-        if before != after and len(set(after)) > 1 and step.narrowest > 2:
+        if before != after and len(set(after)) > 1 and step.narrowest() > 2:
             raise Unfusable("changes its state's dtypes from step to step")
         results = [self.broadcast(slot, slot.shape) for slot in step.results]
         outputs = tuple(map(self.guard, results[: step.outputs]))
@@ -203,7 +208,7 @@ class _Translator:
         node = self.nodes[slot.number]
         if dtype == torch.bool:
             return LOGIC["ne"](node, 0)
-        if slot.dtype != torch.bool and dtype.itemsize < min(self.step.narrowest, slot.dtype.itemsize):
+        if slot.dtype != torch.bool and dtype.itemsize < min(self.step.narrowest(), slot.dtype.itemsize):
             raise Unfusable(f"rounds to {dtype}")
         return node
 

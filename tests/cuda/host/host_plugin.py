@@ -6,6 +6,7 @@ import pytest
 
 from fused_rnn import _cuda_backend
 from fused_rnn._ops import kernels, saved
+from fused_rnn._scan import autograd
 
 import cuda_on_host  # isort: skip  (after the package, which defines the ops)
 
@@ -13,7 +14,8 @@ import cuda_on_host  # isort: skip  (after the package, which defines the ops)
 SMALL_HOPPER = {"architecture": 90, "multiprocessors": 8, "shared_bytes": 227 << 10, "chunk_bytes": 1 << 14}
 
 _cuda_backend.extension = cuda_on_host
-kernels.is_watched = lambda input: True  # or short calls would go around the ops, to the CPU kernels
+# Or calls would go around the ops, to the CPU kernels.
+kernels.is_watched = autograd.is_watched = lambda input: True
 saved._is_cuda = lambda call: True
 cuda_on_host.allow_schedules(os.environ.get("FUSED_RNN_CUDA_SCHEDULE") or "default")
 cuda_on_host.insert_card(**SMALL_HOPPER)
