@@ -15,7 +15,7 @@ from fused_rnn import reference
 )
 def test_frames_after_the_first_run_no_equations(name, options, monkeypatch):
     functions = {
-        "activation": nn.Sequential(nn.ELU(inplace=True), nn.PReLU()),
+        "activation": nn.Sequential(nn.ELU(inplace=True), nn.PReLU().double()),
         "gate_activation": F.hardsigmoid,
     }
     layer = getattr(fused_rnn, name)(4, 5, 2, **options, **functions, dtype=torch.float64).eval()
