@@ -62,6 +62,10 @@ class Kernel:
         return operands_of(self.adjoint(self.needs, (True,) * results)[0].recurrence)
 
     @cached_property
+    def reads_nothing(self) -> bool:
+        return not operands_of(self.recurrence) and all(s.detail[1] for s, _ in self.recurrence.carries)
+
+    @cached_property
     def weights(self) -> int:
         """The multiply-adds of one row's products."""
         products = [node for node in in_order(self.recurrence.roots()) if node.op == "product"]
@@ -246,6 +250,8 @@ class _Recur(torch.autograd.Function):
                 record = kernel(operands, run.extent, records=False)[last]
                 incoming = (*incoming[:last], None, *incoming[last:])
         adjoint, result_of = kernel.adjoint(needs, tuple(gradient is not None for gradient in incoming))
+        if adjoint.reads_nothing:  # the gradients lead to no operand
+            return (None,) * (1 + len(tensors))
         # torch.func asks for create_graph whether or not it will differentiate again.
         records = not _torch.is_transformed() or _torch.transforms().count("grad") > 1
         results = adjoint([*operands, record, *incoming], (steps, batch, not reverse), records)

@@ -100,6 +100,8 @@ def test_random_cells(device, data):
         options = {
             name: torch.rand(steps, batch) < 0.6 for name in ("mask", "reset") if draw(st.integers(0, 3)) == 0
         }
+    if draw(st.integers(0, 3)) == 0:
+        options["lengths"] = torch.randint(steps + 1, (batch,)).tolist()
     plan = {
         name: draw(st.integers(1, 2)) for name in ("row_teams", "unit_slices", "block_rows", "chunk_steps")
     }

@@ -134,6 +134,12 @@ def test_states_that_take_turns_without_a_gradient(steps):
     torch.testing.assert_close(results(fused), results(loop))
 
 
+def test_an_output_that_depends_on_nothing_that_wants_a_gradient():
+    input, (h, w) = torch.randn(3, 2, 4).double(), random_leaves((2, 4), (4,))
+    output, _ = fused(lambda x, s: (x.sin(), s[1] * w), input, (h, h))
+    assert not any(g.any() for g in torch.autograd.grad(output.sum(), [h, w], materialize_grads=True))
+
+
 def test_a_gradient_that_does_meet_an_infinite_slope_is_torch_s():
     (input,), zeros = random_leaves((3, 2, 3)), torch.zeros(2, 3).double()
     input.data[1:, 0] = 0
