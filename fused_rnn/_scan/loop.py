@@ -98,10 +98,10 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
     first = loop.unpack(tape.run(loop.step, inputs, state), state)
     results, (_, tensors, foreign, odd, *_) = tape.slots_of(first), tape.ledger
 
-    if odd:
-        return first, f"uses a {type(odd[0]).__name__} that is not an ordinary dense tensor"
     if tape.objection:
         return first, tape.objection
+    if odd:
+        return first, f"uses a {type(odd[0]).__name__} that is not an ordinary dense tensor"
     if not all(map(torch.equal, generators, _generator_states(device))):
         names = [name for name in tape.names if name.startswith(_RANDOM)]
         return first, f"draws random numbers at each step{f', with {names[0]}' if names else ''}"
