@@ -189,8 +189,9 @@ def _first_arguments(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Tensors]
     rows: Any = ...
     if loop.live is not None:
         has_any, live = loop.live.any(0), (loop.live.flip(0) if loop.reverse else loop.live).int()
-        rows = torch.where(has_any, torch.arange(len(has_any), device=live.device), has_any.int().argmax())
-        t = len(live) - 1 - live.argmax(0)[rows] if loop.reverse else live.argmax(0)[rows]
+        steps, batch = live.shape
+        rows = torch.where(has_any, torch.arange(batch, device=live.device), has_any.int().argmax())
+        t = steps - 1 - live.argmax(0)[rows] if loop.reverse else live.argmax(0)[rows]
     state: Tensors = [part[rows] for part in loop.state]
     if cuts is not None:
         state = _cut(state, cuts[t, rows])

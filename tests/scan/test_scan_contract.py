@@ -418,6 +418,29 @@ def test_transforms_and_exports_get_the_loop():
         torch.testing.assert_close(tool(Model(fused))(input), tool(Model(loop))(input))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_recorded_loop_serves_other_masks_and_batches():
+    cell, input, _ = problem("GRU", 3, 7)
+
+    class Model(nn.Module):
+        def __init__(self, run):
+            super().__init__()
+            self.cell, self.run = cell, run
+
+        def forward(self, input, mask):
+            return self.run(self.cell, input, input.new_zeros(input.shape[1], 6), mask=mask, reverse=True)
+
+    input, mask, batch = input.detach(), torch.rand(3, 7) < 0.5, {1: torch.export.Dim.DYNAMIC}
+    example = input[:, :2].clone(), torch.zeros(3, 2, dtype=torch.bool)
+    recorded = [
+        torch.export.export(Model(fused), example, dynamic_shapes=[batch, batch]).module(),
+        torch.jit.trace(Model(fused), example),
+        torch.compile(Model(scan), backend="aot_eager", fullgraph=True),
+    ]
+    for model in recorded:
+        torch.testing.assert_close(model(input, mask), Model(loop)(input, mask))
+
+
 def test_threads():
     problems = [problem(name) for name in ("LSTM", "GRU", "Deep", "SRU")] * 3
     with ThreadPoolExecutor(3) as pool:

@@ -175,7 +175,7 @@ bool TensorReader::read_weights(py::handle sequence, std::vector<Array>& weights
 void* new_tensor(const Array& like, py::object& tensor, bool is_record) {
   // Only `saved` is bytes. What users get to see comes from torch's allocator.
   const bool recycled =
-      is_record ? like.bytes() >= 512 << 10 : like.element == Element::byte && like.bytes() >= 4 << 20;
+      is_record ? like.bytes() >= 1 << 20 : like.element == Element::byte && like.bytes() >= 4 << 20;
   tensor = recycled ? tensor_over<cpu::recycle>(cpu::recycled_pages(like.bytes()), like) : new_empty(like);
   DLTensor view;
   if (!describe(tensor, view) || !view.data) fail("new_empty gave no plain CPU tensor");

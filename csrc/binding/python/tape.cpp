@@ -34,21 +34,20 @@ class Ledger {
     return slot;
   }
 
-  py::object encode(py::handle value) {
+  py::object encode(py::handle value, int depth = 0) {
     if (is_tensor(value)) return slot_of(value);
+    if (depth > kDeepest) throw py::value_error("an argument of a torch function is nested too deeply");
     if (PySlice_Check(value.ptr())) {
       const PySliceObject* slice = reinterpret_cast<PySliceObject*>(value.ptr());
-      return py::make_tuple(py::type::handle_of(value), encode(slice->start), encode(slice->stop),
-                            encode(slice->step));
+      return py::make_tuple(py::type::handle_of(value), encode(slice->start, depth + 1),
+                            encode(slice->stop, depth + 1), encode(slice->step, depth + 1));
     }
     if (!is_sequence(value)) return py::make_tuple(py::type::handle_of(value), value);
-    if (++depth_ > kDeepest) throw py::value_error("an argument of a torch function is nested too deeply");
     const py::tuple items = py::reinterpret_borrow<py::object>(value);
     py::tuple encoded(1 + items.size());
     encoded[0] =
         py::handle(reinterpret_cast<PyObject*>(PyList_Check(value.ptr()) ? &PyList_Type : &PyTuple_Type));
-    for (size_t index = 0; PyObject* item : items_of(items)) encoded[++index] = encode(item);
-    --depth_;
+    for (size_t index = 0; PyObject* item : items_of(items)) encoded[++index] = encode(item, depth + 1);
     return encoded;
   }
 
@@ -73,7 +72,6 @@ class Ledger {
 
   py::handle slots_, tensors_, foreign_, odd_, strided_;
   PyTypeObject *slot_type_, *tensor_type_;
-  int depth_ = 0;
 };
 
 // (ledger, value): the value with a slot for each tensor, and whether any of those varies.
