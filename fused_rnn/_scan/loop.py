@@ -35,6 +35,7 @@ class Loop(NamedTuple):
     records: bool = True  # else the backward pass runs the loop again first
     # From the step's result and the state before it, to the parts of the next. No tape watches this.
     unpack: Callable[[Any, Tensors], Tensors] = lambda result, state: result
+    cell: Any = None  # if the step only passes its arguments on to this, it is all that can have side effects
 
     def times(self) -> range:
         return range(self.inputs[0].shape[0])[:: -1 if self.reverse else 1]
@@ -93,7 +94,10 @@ def try_first_step(loop: Loop, cuts: Tensor | None) -> tuple[Tensors, Fused | st
     for tensor in (*loop.inputs, *loop.state):
         check_storage(tensor)
     device, (inputs, state) = loop.inputs[0].device, _first_arguments(loop, cuts)
-    surroundings, generators = Surroundings(loop.step), _generator_states(device)
+    surroundings, generators = (
+        Surroundings(loop.step if loop.cell is None else loop.cell),
+        _generator_states(device),
+    )
     tape = Tape([*inputs, *state])
     first = loop.unpack(tape.run(loop.step, inputs, state), state)
     results, (_, tensors, foreign, odd, *_) = tape.slots_of(first), tape.ledger

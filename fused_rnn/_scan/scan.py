@@ -88,6 +88,7 @@ def make_loop(
         live,
         reset,
         unpack=partial(_next_state, state),
+        cell=cell,
     )
 
 

@@ -67,11 +67,19 @@ class alignas(128) ProgramWorker {
         barrier_(leader ? leader->barrier_.for_member(seat_.slice) : Barrier(arena, plan.unit_slices)),
         homes_(leader ? leader->homes_ : arena.allocate<Block>(program.buffer_count)),
         now_(arena.allocate<Block>(program.buffer_count)),
+        moving_(arena.allocate<int>(program.buffer_count), 0),
         matrices_(arena.allocate<Matrix>(program.stage_count)),
         registers_(arena.allocate(program::kMostInstructions * kRegisterBytes)),
         index_(order.reordered() ? arena.allocate<int64_t>(plan.block_rows) : nullptr) {
     for (int index = 0; !leader && index < program.buffer_count; ++index)
       homes_[index] = make_home(program.buffers[index], arena);
+    for (int index = 0; index < program.buffer_count; ++index) {
+      const Kind kind = program.buffers[index].kind;
+      now_[index] = homes_[index];
+      if (kind != Kind::given && kind != Kind::sequence && kind != Kind::chunk) continue;
+      moving_ = {moving_.data(), moving_.size() + 1};
+      moving_.back() = index;
+    }
     for (int index = 0; index < program.stage_count; ++index)
       new (matrices_ + index) Matrix(make_matrix(program.stages[index], arena));
   }
@@ -228,13 +236,10 @@ class alignas(128) ProgramWorker {
 
   void enter_step(int64_t step, int64_t token_of_chunk) {
     const int64_t t = time(step), first_row = index_ ? 0 : first_rank_;
-    for (int index = 0; index < program_.buffer_count; ++index) {
-      const Kind kind = program_.buffers[index].kind;
+    for (const int index : moving_) {
       const Block& home = homes_[index];
-      const int64_t row = kind == Kind::given || kind == Kind::sequence ? first_row
-                          : kind == Kind::chunk                         ? token_of_chunk
-                                                                        : 0;
-      now_[index] = home.moved(row * home.row_stride + t * home.gate_stride);
+      const int64_t row = program_.buffers[index].kind == Kind::chunk ? token_of_chunk : first_row;
+      now_[index].data = home.data + row * home.row_stride + t * home.gate_stride;
     }
     steps_left_ = program_.steps - 1 - step;
   }
@@ -243,8 +248,8 @@ class alignas(128) ProgramWorker {
   const Lookahead* take_lookahead(int64_t alive) {
     if (std::exchange(steps_left_, 0) == 0 || plan_.unit_slices > 1 || index_) return nullptr;
     lookahead_.count = 0;
-    for (int index = 0; index < program_.buffer_count && lookahead_.count < int(std::size(lookahead_.spans));
-         ++index) {
+    for (const int index : moving_) {
+      if (lookahead_.count == int(std::size(lookahead_.spans))) break;
       const Block& rows = now_[index];
       const int64_t row_bytes = program_.buffers[index].width * size_;
       if (rows.gate_stride == 0 || rows.row_stride != row_bytes || row_bytes < 64) continue;
@@ -291,6 +296,7 @@ class alignas(128) ProgramWorker {
   const Seat seat_;
   const Barrier barrier_;
   Block *const homes_, *const now_;  // for each buffer: its first row of all, and at this step
+  std::span<int> moving_;            // the buffers for which those differ
   Matrix* const matrices_;           // for each stage
   char* const registers_;
   int64_t* const index_;  // the caller's row for each of the block's, unless they are in order
