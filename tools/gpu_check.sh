@@ -17,7 +17,7 @@ export OMP_NUM_THREADS=1
 schedules=(stepwise tiled block cluster grid)
 pytest=(python -m pytest -q -p no:cacheprovider --tb=short --maxfail=20)
 # Tests that take the `device` fixture, whose ids then say cuda.
-ordinary=(tests bench/tests --ignore=tests/cuda --ignore=tests/integration/test_onnx.py -k cuda)
+ordinary=(tests bench/tests --ignore=tests/{cuda,importers,integration/test_onnx.py} -k cuda)
 # The benchmark's own tests need more packages, and one failed import would stop every test.
 python -c 'import matplotlib, onnx, onnxruntime' 2>/dev/null || ordinary+=(--ignore=bench/tests/test_bench.py)
 numerical=(tests/kernels/test_{accuracy,options,extreme_values,random_problems}.py bench/tests/test_peers.py -k cuda)
