@@ -23,7 +23,8 @@
 //
 // backward takes the same arguments, `saved`, and the results' gradients (absent means zeros). `needs` has
 // a 0 or 1 for input, h0, c0 and then each weight. It returns the gradients marked 1 in that order, laid
-// out as results are. Those of the weights are float32 for 16-bit weights.
+// out as results are. Those of the weights are float32 for 16-bit weights, and with kByRow have a leading
+// axis of B.
 #pragma once
 
 #include <stdint.h>
@@ -41,7 +42,8 @@ enum Flag : int64_t {
   kBatchFirst = 1024,
   kCpuTf32 = 2048,  // what the products of a float32 layer may round to on the CPU. kAllowTf32 is CUDA's
   kCpuBfloat16 = 4096,
-  kAllFlags = 8191,
+  kByRow = 8192,  // backward, on the CPU: the weights' gradients are not summed over the batch
+  kAllFlags = 16383,
 };
 
 constexpr const char* kForwardSchema =

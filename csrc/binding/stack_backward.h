@@ -18,11 +18,12 @@ class StackBackward {
       : stack_(stack),
         saved_(saved.data),
         given_(given),
-        like_weights_(like_weights),
+        like_weights_(like_weights && !stack.has(kByRow)),
         // Over one step, casting a matrix's gradient takes longer than computing it.
-        narrow_matrices_(like_weights && stack.sequence_.steps == 1 &&
+        narrow_matrices_(like_weights_ && stack.sequence_.steps == 1 &&
                          stack.arguments_.weights[0].element_bytes() == 2) {
     if (stack.arguments_.weights[0].is_packed) fail("packed weights serve only inference");
+    if (stack.has(kByRow) && stack.is_cuda_) fail("only the CPU's kernels give gradients by row");
     for (int result = 0; result < kResultCount; ++result) {
       stack.axes_.to_kernels(given.arrays[result], result == kOutput);
       stack.expect_result(given.arrays[result], "a result's gradient", result);
@@ -44,9 +45,10 @@ class StackBackward {
       if (!needs[kFirstWeight + i]) continue;
       const Array& weight = arguments.weights[i];
       const bool is_narrow = narrow_matrices_ && weight.dim() == 2;
-      Array gradient =
-          stack.dense(weight.shape, is_narrow ? weight.element : Element(real_of(stack.spec().dtype)));
-      if (like_weights && weight.transposed()) gradient.strides[0] = 1, gradient.strides[1] = weight.shape[0];
+      Array gradient = stack.dense(shape_of_gradient(weight),
+                                   is_narrow ? weight.element : Element(real_of(stack.spec().dtype)));
+      if (like_weights_ && weight.transposed())
+        gradient.strides[0] = 1, gradient.strides[1] = weight.shape[0];
       weights_[i] = allocate(gradient, true);
     }
 
@@ -61,7 +63,8 @@ class StackBackward {
   void run(Run run) const {
     View d_above = given_.arrays[kOutput].over_time();
     for (int64_t index = stack_.layers() - 1; index >= lowest_; --index) {
-      LayerGradients gradients{.like_weights = like_weights_, .narrow_matrices = narrow_matrices_};
+      LayerGradients gradients{
+          .like_weights = like_weights_, .narrow_matrices = narrow_matrices_, .by_row = stack_.has(kByRow)};
       if (index == 0) gradients.input = wanted_[kInput].over_time();
       if (index > lowest_) gradients.input = stack_.as_output(between_[index % 2]);
       for (int direction = 0; direction < stack_.spec().directions; ++direction) {
@@ -80,6 +83,12 @@ class StackBackward {
 
  private:
   enum Position : int { kInput, kInitial, kFirstWeight = kInitial + kMostStates };  // in `needs`
+
+  Shape shape_of_gradient(const Array& weight) const {
+    if (!stack_.has(kByRow)) return weight.shape;
+    const int64_t batch = stack_.sequence_.batch;
+    return weight.dim() == 2 ? Shape{batch, weight.shape[0], weight.shape[1]} : Shape{batch, weight.shape[0]};
+  }
 
   void check_saved(const Array& saved) const {
     const char* const name = "saved (forward's bytes, which saved-tensor hooks must not change)";

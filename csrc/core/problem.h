@@ -133,6 +133,7 @@ struct LayerGradients {
   // On the CPU only: a transposed matrix gets a transposed gradient, and the matrices' have the layer's
   // dtype.
   bool like_weights = false, narrow_matrices = false;
+  bool by_row = false;  // likewise, and without those two: each weight has B gradients, one after the other
 };
 
 }  // namespace fused_rnn

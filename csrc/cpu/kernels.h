@@ -159,6 +159,12 @@ struct Stage {
   Block a, e, h, c, peephole, link, kept, next_h, next_c;
   // Adjoints only: d.a and d.e summed over rows. These and d.peephole are padded to whole vectors.
   Block a_sum, e_sum;
+
+  FUSED_INLINE Stage from_row(int64_t r) const {
+    return {a.from_row(r),        e.from_row(r),     h.from_row(r),    c.from_row(r),
+            peephole.from_row(r), link.from_row(r),  kept.from_row(r), next_h.from_row(r),
+            next_c.from_row(r),   a_sum.from_row(r), e_sum.from_row(r)};
+  }
 };
 
 struct StageKernels {
@@ -178,7 +184,7 @@ struct Norm {
   Block x, y;                 // y = normal * gain + shift; backward, x is y's adjoint and y receives x's
   Block gain, shift;          // one row
   Block normal, scale;        // kept for the backward pass, or absent
-  Block gain_sum, shift_sum;  // backward: gradients summed over rows, padded to whole vectors
+  Block gain_sum, shift_sum;  // backward: gradients to add to, padded to whole vectors. Rows may coincide
 };
 
 // Mixes `fresh` into `state`. Backward, `state` holds the adjoint and is left with the fresh value's part,

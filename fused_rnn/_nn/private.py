@@ -5,8 +5,12 @@ Opacus's two hooks to itself, calls them with a stand-in that only has the batch
 question for the per-sample gradients.
 """
 
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,9 +20,10 @@ from torch.utils.hooks import RemovableHandle
 
 from .._ops import axes
 from .._ops.call import Call, Engine
-from .._ops.per_sample import per_sample_gradients
+from .._ops.per_sample import backward_by_row, rerun_by_row
 
 _SAMPLER = "ft_compute_sample_grad"  # what Opacus calls for a class that it does not know
+_RUNNING_SUM = "_current_grad_sample"  # on a parameter: where Opacus adds up what a batch's calls give
 
 
 class KeepsOpacusHooks(nn.Module):
@@ -31,13 +36,26 @@ class KeepsOpacusHooks(nn.Module):
         return self._keep(hook, True) or super().register_full_backward_hook(hook, prepend)
 
     def _keep(self, hook: Any, is_backward: bool) -> RemovableHandle | None:
-        owner = type(getattr(getattr(hook, "func", hook), "__self__", None))
-        if not any(base.__module__.startswith("opacus.grad_sample.") for base in owner.__mro__):
+        if not any(base.__module__.startswith("opacus.grad_sample.") for base in type(_owner(hook)).__mro__):
             return None
         self._opacus_hooks = self._opacus_hooks or OrderedDict()
         handle = RemovableHandle(self._opacus_hooks)
         self._opacus_hooks[handle.id] = is_backward, hook
         return handle
+
+
+def _owner(hook: Any) -> Any:
+    return getattr(getattr(hook, "func", hook), "__self__", None)
+
+
+@dataclass
+class _Pass:
+    """One call's part in a backward pass."""
+
+    call: Call
+    needs: list[bool]  # of its weights
+    incoming: Sequence[Tensor | None] = ()  # its results' gradients
+    by_row: list[Tensor] | None = None  # the weights' gradients, where the kernels have left them
 
 
 class PrivateEngine:
@@ -53,7 +71,7 @@ class PrivateEngine:
         self.module, self.engine = module, engine
         self.rows = input.unsorted_indices if isinstance(input, PackedSequence) else None
         self.stand_in: Tensor | None = None
-        self.passes: list[tuple[Call, Sequence[Tensor | None]]] = []  # each with its results' gradients
+        self.passes: list[_Pass] = []
 
     def __call__(self, call: Call) -> Sequence[Tensor]:
         results = self.engine(call)
@@ -66,13 +84,30 @@ class PrivateEngine:
             batch = results[-1].shape[-2]
             self.stand_in = torch.ones((), device=call.input.device).expand(batch, batch)  # either axis
             self._call_hooks(False, [self.stand_in], None)
+        own = _Pass(call, [weight.requires_grad for weight in call.weights])
+        node: Any = results[0].grad_fn
+        if hasattr(node, "kernel") and call.input.is_cpu:
+            node.kernel = partial(self._run_kernel, own, node.kernel)
+        else:
+            results = _Joining.apply(*results)
+            node = results[0].grad_fn
+        node.register_hook(partial(self._note, own, is_first))
+        return results
 
-        def note(incoming: Sequence[Tensor | None]) -> None:
-            self.passes.append((call, incoming))
-            if is_first:  # and so the last of the backward pass
-                self._report()
+    def _run_kernel(self, own: _Pass, plain: Any, *arguments: Any) -> list[Tensor]:
+        hooks = self.module._opacus_hooks.values()
+        if not any(getattr(_owner(hook), "hooks_enabled", True) for _, hook in hooks):
+            return plain(*arguments)  # as in ghost clipping's second pass
+        gradients, own.by_row = backward_by_row(own.needs, *arguments)
+        return gradients
 
-        return _Noting.apply(note, *results)
+    def _note(self, own: _Pass, is_first: bool, _: Any, incoming: Sequence[Tensor | None]) -> None:
+        """`own` lives as long as the graph does, and so keeps no gradient."""
+        if any(own.needs):
+            self.passes.append(_Pass(own.call, own.needs, incoming, own.by_row))
+        own.by_row = None
+        if is_first:  # and so the last of the backward pass
+            self._report()
 
     def _call_hooks(self, is_backward: bool, *arguments: Any) -> None:
         for kind, hook in list(self.module._opacus_hooks.values()):
@@ -91,25 +126,57 @@ class PrivateEngine:
         """Opacus has multiplied the stand-in by what undoes the loss's mean."""
         if not len(scales):
             return [parameter.new_zeros(0, *parameter.shape) for parameter in parameters]
-        rows = torch.arange(len(scales), device=scales.device) if self.rows is None else self.rows
         found: dict[Tensor, Tensor] = {}
-        for call, incoming in self.passes:
-            scaled = [None if gradient is None else gradient * scales[0, 0] for gradient in incoming]
-            for weight, gradient in per_sample_gradients(call, scaled, rows, self.module._activations or {}):
+        for own in self.passes:
+            weights = compress(own.call.weights, own.needs)
+            for weight, gradient in zip(weights, self._by_sample(own, scales), strict=True):
                 found[weight] = found[weight] + gradient if weight in found else gradient
+        if all(own.by_row for own in self.passes) and len(scales) == getattr(self.module, "max_batch_len", 0):
+            found = {weight: _hand_over(weight, gradient) for weight, gradient in found.items()}
         return [found.get(parameter) for parameter in parameters]
 
+    def _by_sample(self, own: _Pass, scales: Tensor) -> Sequence[Tensor]:
+        scale, rows = scales[0, 0], self.rows
+        if own.by_row is None:
+            rows = torch.arange(len(scales), device=scales.device) if rows is None else rows
+            scaled = [None if gradient is None else gradient * scale for gradient in own.incoming]
+            return rerun_by_row(own.call, scaled, own.needs, rows, self.module._activations or {})
+        found = own.by_row if rows is None else [gradient.index_select(0, rows) for gradient in own.by_row]
+        if scale != 1:
+            found = [gradient.mul_(scale) for gradient in found]
+        return [gradient.to(own.call.weights[0].dtype) for gradient in found]
 
-class _Noting(torch.autograd.Function):
-    """Shows the gradients that reach the results from outside."""
+
+def _hand_over(weight: Tensor, gradient: Tensor) -> Tensor:
+    """Returns what Opacus has yet to add. Its copy of the first addend would cost as much as computing it."""
+    if hasattr(weight, _RUNNING_SUM) or not _adds_to_running_sum():
+        return gradient
+    setattr(weight, _RUNNING_SUM, gradient)
+    return gradient[:0]
+
+
+@cache
+def _adds_to_running_sum() -> bool:
+    """That name is Opacus's own, so it is tried before it is trusted."""
+    parameter, ones = nn.Parameter(torch.zeros(1, device="cpu")), torch.ones(2, 1, device="cpu")
+    setattr(parameter, _RUNNING_SUM, total := ones.clone())
+    try:
+        add = sys.modules["opacus.grad_sample.grad_sample_module"].create_or_accumulate_grad_sample
+        for addend in (ones[:0], ones):
+            add(param=parameter, grad_sample=addend, max_batch_len=2)
+    except (KeyError, AttributeError, TypeError, RuntimeError):
+        return False
+    return total.equal(2 * ones)
+
+
+class _Joining(torch.autograd.Function):
+    """One node that all the results' gradients from outside pass through."""
 
     @staticmethod
-    def forward(ctx: Any, note: Callable[..., None], *results: Tensor) -> tuple[Tensor, ...]:
-        ctx.note = note
+    def forward(ctx: Any, *results: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         return tuple(result.clone() for result in results)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        ctx.note(incoming)
-        return None, *incoming
+        return incoming

@@ -1,4 +1,4 @@
-"""The built-in kernels under torch.func.grad and vjp.
+"""The built-in kernels under torch.func.grad and vjp, alone or inside a vmap over samples.
 
 These always ask for a backward pass that can be differentiated, and seldom do differentiate it. So that pass
 runs the kernels too, and only its own derivative goes back to the equations.
@@ -14,23 +14,33 @@ from torch import Tensor
 
 from .. import _torch
 from .._scan.layers import run_differentiably
-from . import kernels
+from . import axes, kernels, vmap
 from .autograd import in_op_slots
-from .call import Call
+from .call import FIRST_WEIGHT, Call
 from .dtypes import under_autocast
-from .schema import SAVE
-from .transforms import apply, rules_apply
+from .levels import apply_by_level
+from .schema import BY_ROW, SAVE
+from .transforms import rules_apply
 
 _Tensors = Sequence[Any]  # None for what is absent
 _MARKS = Call._fields[Call._fields.index("batch_sizes") : Call._fields.index("zoneout")]
 
 
 def run_under_grad(call: Call) -> Sequence[Tensor]:
-    call = under_autocast(call)
+    return _run(under_autocast(call))[:-1]
+
+
+def run_by_sample(call: Call) -> Sequence[Tensor]:
+    """Under vmap(grad), for a call that has a row to a sample."""
+    return axes.run_time_major(run_under_grad, call)
+
+
+def _run(call: Call) -> Sequence[Tensor]:
+    """The results, and then `saved`."""
     marks = [getattr(call, name) for name in _MARKS]
     slots = [*call.operands(), *(None if mark is None else mark.clone() for mark in marks)]  # against edits
     form = _Form(call.cell, call.flags, call.zoneout, [slot is not None for slot in slots])
-    return apply(_Forward, form, *compress(slots, form.present))[:-1]
+    return apply_by_level(_Forward, form, *compress(slots, form.present))
 
 
 @dataclass
@@ -48,6 +58,9 @@ class _Form:
         call = Call(slots[0], (), self.cell, self.flags, zoneout=self.zoneout, **marks)
         return call.with_operands(slots[: -len(_MARKS)])
 
+    def folded(self, tensors: _Tensors, in_dims: _Tensors, count: int) -> Call:
+        return vmap.fold_call(self.call(tensors), self.call(in_dims), count)
+
 
 class _Forward(torch.autograd.Function):
     @staticmethod
@@ -56,9 +69,16 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.form = inputs[0]
+        ctx.form, ctx.is_mapped = inputs[0], vmap.is_mapped(inputs[1])
         ctx.save_for_backward(output[-1], *inputs[1:])
         ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: _Tensors, form: _Form, *tensors: Tensor) -> Any:
+        """`saved` is that of all the samples."""
+        *results, saved = _run(form.folded(tensors, in_dims[1:], info.batch_size))
+        results, out_dims = vmap.unfold(results, info.batch_size)
+        return (*results, saved), (*out_dims, None)
 
     @staticmethod
     @_torch.compiled_only_inline
@@ -66,8 +86,10 @@ class _Forward(torch.autograd.Function):
         (saved, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
         gradients = _Gradients(ctx.form, needs, [gradient is not None for gradient in incoming[:-1]])
         given: list[Any] = [*tensors, *compress(incoming, gradients.reached)]
-        if set(_torch.transforms()) <= {"grad"} and rules_apply(incoming):
-            return None, *_in_places(apply(_Backward, gradients, saved, *given), needs)
+        # The kernels serve no vmap but the one that the forward pass was under.
+        others = [kind for kind in _torch.transforms() if kind != "grad"]
+        if others == (["vmap"] if ctx.is_mapped else []) and rules_apply(incoming):
+            return None, *_in_places(apply_by_level(_Backward, gradients, saved, *given), needs)
         return None, *_in_places(gradients.by_equations(*given), needs)
 
 
@@ -84,14 +106,40 @@ class _Gradients:
 
     def by_kernels(self, saved: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
         tensors, incoming = self.split(given)
-        call = self.form.call(tensors)._replace(flags=self.form.flags | SAVE)
-        needs = [bool(need) for need in _in_places(self.needs, self.form.present)[: -len(_MARKS)]]
+        return tuple(self.run(self.form.call(tensors), SAVE, saved, incoming))
+
+    def operands_needs(self) -> list[bool]:
+        return [bool(need) for need in _in_places(self.needs, self.form.present)[: -len(_MARKS)]]
+
+    def run(self, call: Call, flags: int, saved: Tensor, incoming: _Tensors) -> list[Tensor]:
+        call, needs = call._replace(flags=call.flags | flags), self.operands_needs()
         found = kernels.backward(call, None, saved, in_op_slots(call, tuple(incoming)), needs)
-        return tuple(g.to(t.dtype) for g, t in zip(found, compress(tensors, self.needs), strict=True))
+        pairs = zip(found, compress(call.operands(), needs), strict=True)
+        return [g if g.dtype == operand.dtype else g.to(operand.dtype) for g, operand in pairs]
 
     def by_equations(self, *given: Tensor) -> _Tensors:
         tensors, incoming = self.split(given)
         return pull_back(lambda *own: run_differentiably(self.form.call(own)), tensors, self.needs, incoming)
+
+
+@dataclass
+class _MappedGradients:
+    """The same for each of vmap's samples, which have a row each. Those are its results' first axis."""
+
+    each: _Gradients
+    in_dims: tuple[int | None, ...]
+    count: int
+
+    def by_kernels(self, saved: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
+        each, count = self.each, self.count
+        (tensors, incoming), (in_dims, incoming_dims) = each.split(given), each.split(self.in_dims)
+        incoming = [vmap.fold(g, axis, count) for g, axis in zip(incoming, incoming_dims, strict=True)]
+        found = each.run(each.form.folded(tensors, in_dims, count), SAVE | BY_ROW, saved, incoming)
+        with_rows = sum(each.operands_needs()[:FIRST_WEIGHT])
+        return *(part.movedim(-2, 0).unsqueeze(-2) for part in found[:with_rows]), *found[with_rows:]
+
+    def by_equations(self, *given: Tensor) -> _Tensors:
+        return torch.vmap(self.each.by_equations, self.in_dims)(*given)
 
 
 class _Backward(torch.autograd.Function):
@@ -104,6 +152,12 @@ class _Backward(torch.autograd.Function):
         ctx.gradients = inputs[0]
         ctx.save_for_backward(*inputs[2:])
         ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: _Tensors, each: _Gradients, *tensors: Tensor) -> Any:
+        mapped = _MappedGradients(each, tuple(in_dims[2:]), info.batch_size)
+        found = tuple(apply_by_level(_Backward, mapped, *tensors))
+        return found, (0,) * len(found)
 
     @staticmethod
     @_torch.compiled_only_inline

@@ -1,6 +1,7 @@
-"""The weights' gradients of a call that has been made, for each of its rows apart."""
+"""The weights' gradients of a call, for each of its rows apart."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -9,19 +10,37 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from .._scan.layers import run_stack
 from ..reference import _Activations
-from . import axes
-from .call import Call
+from . import axes, kernels
+from .call import FIRST_WEIGHT, Call
 from .grad import pull_back
+from .schema import BY_ROW
 from .vmap import ROW_AXES
 
 
+def backward_by_row(
+    apart: Sequence[bool],
+    call: Call,
+    dtype: torch.dtype | None,
+    saved: Tensor,
+    incoming: tuple[Any, ...],
+    needs: Sequence[bool],
+) -> tuple[list[Tensor], list[Tensor]]:
+    """What the CPU's `kernels.backward` gives, and the rows' gradients of the weights that `apart` marks.
+
+    Those include each one that `needs` does.
+    """
+    call = call._replace(flags=call.flags | BY_ROW)
+    found = kernels.backward(call, dtype, saved, incoming, [*needs[:FIRST_WEIGHT], *apart])
+    others = sum(needs[:FIRST_WEIGHT])
+    sums = [rows.sum(0) for rows in compress(found[others:], compress(needs[FIRST_WEIGHT:], apart))]
+    return found[:others] + sums, found[others:]
+
+
 @torch.no_grad()
-def per_sample_gradients(
-    call: Call, incoming: Sequence[Any], rows: Tensor, activations: dict[str, Any]
-) -> list[tuple[Tensor, Tensor]]:
-    """Each weight that wants a gradient, with one for each of `rows`. `incoming` are the results'."""
-    if not any(needs := [weight.requires_grad for weight in call.weights]):
-        return []
+def rerun_by_row(
+    call: Call, incoming: Sequence[Any], needs: Sequence[bool], rows: Tensor, activations: dict[str, Any]
+) -> Sequence[Tensor]:
+    """For any call, through scan. `incoming` are the results' gradients, and `needs` marks weights."""
     call, incoming = _padded_time_major(call, list(incoming))
     call = call._replace(input=call.input.to(call.weights[0].dtype))  # it may have run under autocast
 
@@ -38,8 +57,7 @@ def per_sample_gradients(
             list(map(own, incoming)),
         )
 
-    wanting = [weight for weight in call.weights if weight.requires_grad]
-    return list(zip(wanting, torch.vmap(of_row)(rows), strict=True))
+    return torch.vmap(of_row)(rows)
 
 
 def _padded_time_major(call: Call, incoming: list[Any]) -> tuple[Call, list[Any]]:

@@ -16,7 +16,7 @@ from .dtypes import under_autocast, without_autocast
 from .kernels import backward_op, forward_op
 from .router import choose_route, run_op
 from .saved import saved_bytes
-from .schema import MOST_STATES, RETURN_STATES, SAVE, SINGLE_STEP
+from .schema import BY_ROW, MOST_STATES, RETURN_STATES, SAVE, SINGLE_STEP
 
 
 def _forward_shapes(*arguments: Any, **named: Any) -> list[Tensor]:
@@ -26,7 +26,7 @@ def _forward_shapes(*arguments: Any, **named: Any) -> list[Tensor]:
         steps, batch = axes.steps_and_batch(call)
         tokens, leading = steps * batch, [steps, batch]
     else:
-        steps, batch, tokens = call.batch_sizes.shape[0], _packed_batch(call), call.input.shape[0]
+        steps, batch, tokens = call.batch_sizes.shape[0], _batch(call), call.input.shape[0]
         leading = [tokens]
     widths, count = call.state_widths(), call.layers() * call.directions()
     shapes = [[*leading, call.directions() * widths[0]], *([count, batch, width] for width in widths)]
@@ -44,8 +44,9 @@ def _fresh(views: list[Tensor]) -> list[Tensor]:
     return [view.new_empty_strided(view.shape, view.stride()) for view in views]
 
 
-def _packed_batch(call: Call) -> Any:
-    assert call.batch_sizes is not None
+def _batch(call: Call) -> Any:
+    if call.batch_sizes is None:
+        return axes.steps_and_batch(call)[1]
     if call.state[0] is not None:
         return call.state[0].shape[1]
     if type(call.batch_sizes) is not Tensor:
@@ -56,12 +57,13 @@ def _packed_batch(call: Call) -> Any:
 def _backward_shapes(
     input: Tensor, weights: Sequence[Tensor], cell: int, flags: int, *rest: Any
 ) -> list[Tensor]:
-    call, needs = Call(input, weights, cell, flags, rest[:MOST_STATES]), rest[-1]
+    call, needs = Call(input, weights, cell, flags, rest[:MOST_STATES], rest[MOST_STATES]), rest[-1]
     swapped, real = axes.is_batch_first(call), torch.promote_types(input.dtype, torch.float32)
     time_major = input.new_empty(axes.to_time_major(input, False, swapped).shape)
     gradients: list[Any] = _fresh([axes.from_time_major(time_major, False, swapped)])
     gradients += [None if part is None else part.new_empty(part.shape) for part in call.state]
-    gradients += [weight.new_empty(weight.shape, dtype=real) for weight in weights]
+    rows = [_batch(call)] if flags & BY_ROW else []
+    gradients += [weight.new_empty([*rows, *weight.shape], dtype=real) for weight in weights]
     return [gradient for gradient, need in zip(gradients, needs, strict=True) if need]
 
 

@@ -21,7 +21,7 @@ from .autograd import run_kernels
 from .call import Call, Engine
 from .checks import check_call
 from .dtypes import CPU_PRECISIONS, reconcile_state, under_autocast, with_precision
-from .grad import run_under_grad
+from .grad import run_by_sample, run_under_grad
 from .kernels import forward_op
 from .packed import PackedWeight
 from .quantized import run_quantized
@@ -49,7 +49,10 @@ def _route_under_transforms(call: Call, in_dispatcher: bool) -> Engine:
     # Inside an op's kernel, torch.func is half way through a level, and cannot take an autograd.Function.
     if in_dispatcher or not repays_fusing(call):
         return run_reference
-    return run_under_grad if _torch.transforms() == ["grad"] else run_through_scan
+    kinds = _torch.transforms()
+    if kinds == ["vmap", "grad"] and vmap.has_a_row_to_a_sample(call):
+        return run_by_sample
+    return run_under_grad if kinds == ["grad"] else run_through_scan
 
 
 def run_op(call: Call) -> Sequence[Tensor]:

@@ -66,6 +66,7 @@ void add_tables(py::module_& module) {
                                                        {"ALLOW_TF32", kAllowTf32},
                                                        {"CPU_TF32", kCpuTf32},
                                                        {"CPU_BFLOAT16", kCpuBfloat16},
+                                                       {"BY_ROW", kByRow},
                                                        {"SINGLE_STEP", kSingleStep},
                                                        {"BATCH_FIRST", kBatchFirst},
                                                        {"MOST_STATES", kMostStates},

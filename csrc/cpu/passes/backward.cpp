@@ -61,8 +61,6 @@ void BackwardWorker::bind(int direction) {
   enter_direction(direction);
   given_ = &gradients_.directions[direction];
   targets_ = &team_targets_[direction];
-  first_chunk_ = true;
-  clear_sums();
   stage_.peephole = vectors_[kPeephole];
   recurrent_weights_.bind(weight_from(kWeightHh, 0, outputs_.begin));
   input_weights_.bind(weight_from(kWeightIh, 0, inputs_.begin));
@@ -80,6 +78,7 @@ void BackwardWorker::run() {
 }
 
 void BackwardWorker::run_block() {
+  if (first_row_ == 0 || gradients_.by_row) first_chunk_ = true, clear_sums();
   h_mask_ = rows_of(direction_->dropout_mask, outputs_.begin);
   d_input_ = timeline_of(targets_->input, inputs_.begin);
   d_output_ = timeline_of(given_->output, outputs_.begin);
@@ -125,7 +124,7 @@ Block BackwardWorker::records_at(int64_t t, int64_t replayed_token) const {
 // Takes the states' adjoints from after the step to before it, and leaves the gates' adjoints at `token`.
 void BackwardWorker::retreat(int64_t step, int64_t rows, int64_t token, const Block& records) {
   const RecordLayout& record = job_.record;
-  const int64_t t = time(step), units = units_.size, outputs = outputs_.size;
+  const int64_t t = time(step), outputs = outputs_.size;
   if (d_output_) add(d_states_[kH], d_output_.at(t), rows, outputs);
   for_states([&](int s, Range own) {
     if (d_history_[s]) add(d_states_[s], d_history_[s].at(t), rows, own.size);
@@ -145,7 +144,7 @@ void BackwardWorker::retreat(int64_t step, int64_t rows, int64_t token, const Bl
   d.a = own_d_a_ ? own_d_a_ : d_a_.from_row(token).from_unit(units_.begin);
   d.e = own_d_e_ ? own_d_e_ : d_e_.from_row(token).from_unit(units_.begin);
   if (traits_.link != Link::none) retreat_second_stage(u, d, rows, token, records);
-  job_.stages.first_backward(u, d, rows, units);
+  retreat_first_stage(u, d, rows);
   if (own_d_a_) publish_gates(d, rows, token, records);
   barrier_.meet();
 
@@ -153,6 +152,13 @@ void BackwardWorker::retreat(int64_t step, int64_t rows, int64_t token, const Bl
   if (layer_.zoneout > 0)
     for_states([&](int s, Range own) { add(d_states_[s], d_zoned_[s], rows, own.size); });
   if (sequence_.reset) apply_resets(t, rows, d_states_);
+}
+
+// The kernel sums over all the rows that it is given.
+void BackwardWorker::retreat_first_stage(const Stage& u, const Stage& d, int64_t rows) const {
+  if (!gradients_.by_row) return job_.stages.first_backward(u, d, rows, units_.size);
+  for (int64_t row = 0; row < rows; ++row)
+    job_.stages.first_backward(u.from_row(row), d.from_row(row), 1, units_.size);
 }
 
 void BackwardWorker::retreat_second_stage(const Stage& u, Stage& d, int64_t rows, int64_t token,

@@ -34,6 +34,7 @@ class BackwardWorker : private Worker {
   Chunk chunk_before(int64_t end, int64_t floor, int64_t stride) const;
   Block records_at(int64_t t, int64_t replayed_token) const;
   void retreat(int64_t step, int64_t rows, int64_t token, const Block& records);
+  void retreat_first_stage(const Stage& u, const Stage& d, int64_t rows) const;
   void retreat_second_stage(const Stage& u, Stage& d, int64_t rows, int64_t token, const Block& records);
   void publish_gates(const Stage& d, int64_t rows, int64_t token, const Block& records);
   void publish_gates(const Block& chunk, const Block& own, int begin, int end, int64_t rows) const;
@@ -43,9 +44,11 @@ class BackwardWorker : private Worker {
   void allocate_chunk_buffers(Arena& arena);
   void finish_chunk(const Chunk& chunk);
   void write_input_gradient(const Chunk& chunk);
+  void add_weight_gradients(const Chunk& chunk);
+  Block gradient_of(int which, int64_t row_length, DType dtype) const;
   template <class Source>
   void gather_operand(const Chunk& chunk, int64_t first_step, int64_t width, const Rows& mask, Source source);
-  void add_matrix_gradient(Weight which, int64_t first_row, int64_t rows, const Block& adjoints);
+  void add_matrix_gradient(Weight which, int64_t first_row, int64_t rows, Block adjoints);
   void add_vector_gradients();
   void clear_sums() const;
 
@@ -54,6 +57,7 @@ class BackwardWorker : private Worker {
   const DirectionGradients* given_ = nullptr;
   const Targets* targets_ = nullptr;
   bool first_chunk_ = true;  // which assigns the weights' gradients, where later ones add
+  int64_t row_ = 0;          // by row: the one of the block whose turn it is
 
   ForwardWorker* replayer_ = nullptr;
   int64_t replay_steps_;
@@ -64,8 +68,9 @@ class BackwardWorker : private Worker {
   Block d_unprojected_, d_link_, d_masked_;
   Block d_a_, d_e_, d_projected_;  // shared operands, with a row for each token of the chunk
   Block own_d_a_, own_d_e_;        // this slice as reals, where those cannot take it directly
-  Block sums_[kWeightCount];       // what has yet to be added to the vectors' gradients
-  Stage stage_, adjoint_;          // a step changes only what moves with time
+  Block
+      sums_[kWeightCount];  // what has yet to be added to the vectors' gradients. By row, else rows coincide
+  Stage stage_, adjoint_;   // a step changes only what moves with time
   Lookahead lookahead_;
   Timeline d_input_, d_output_, d_history_[kMostStates];
   Rows h_mask_;
@@ -74,6 +79,8 @@ class BackwardWorker : private Worker {
   Matrix input_weights_, operand_matrix_;
   Block d_x_, operand_rows_, gradient_strip_;
   int64_t operand_tokens_ = 0, operand_width_ = 0;
+  int64_t* row_tokens_ = nullptr;  // by row: where the operand's tokens lie among the chunk's
+  Block row_adjoints_;             // and their adjoints, brought together
   char* adjoint_panel_ = nullptr;
   const Int16Gradient* int16_gradient_ = nullptr;
 };

@@ -31,18 +31,32 @@ void BackwardWorker::allocate_chunk_buffers(Arena& arena) {
   if (const IntegerKernels* integers = plan.input.integers ? plan.input.integers : plan.recurrent.integers)
     int16_gradient_ = arena.make<Int16Gradient>(arena, *integers, products_, tokens, widest);
 
+  if (gradients_.by_row) {
+    const int64_t longest = std::min(tokens, sequence_.steps);
+    row_tokens_ = arena.allocate<int64_t>(longest);
+    row_adjoints_ = arena.rows(longest + 1, traits_.gates, hidden, operand_);
+  }
+
   for (int which = 0; which < kWeightCount; ++which) {
     // The stage kernels sum the gates' adjoints whether or not there is a bias.
     const WeightShape shape = weight_shape(spec_, traits_, which);
     const bool summed = which == kBiasHh ? traits_.separate_e : which == kBiasIh || shape.rows > 0;
     if (shape.is_matrix || !summed) continue;
-    sums_[which] = arena.rows(1, shape.columns / hidden, round_up(units_.size, products_.lanes), real_);
+    sums_[which] = arena.rows(gradients_.by_row ? job_.plan.block_rows : 1, shape.columns / hidden,
+                              round_up(units_.size, products_.lanes), real_);
+    if (!gradients_.by_row) sums_[which].row_stride = 0;
     // A norm may take adjacent gates as one run. It adds zeros past the end of a run.
     if (which == kGainIh || which == kGainHh) sums_[which].gate_stride = units_.size * size_of(real_);
   }
 }
 
 void BackwardWorker::finish_chunk(const Chunk& chunk) {
+  if (inputs_.size > 0) write_input_gradient(chunk);
+  for (row_ = 0; row_ < (gradients_.by_row ? rows_ : 1); ++row_) add_weight_gradients(chunk);
+  first_chunk_ = false;
+}
+
+void BackwardWorker::add_weight_gradients(const Chunk& chunk) {
   const RecordLayout& record = job_.record;
   const int64_t hidden = spec_.hidden_size, outputs = spec_.output_size;
   void* const* wanted = targets_->weights;
@@ -50,9 +64,10 @@ void BackwardWorker::finish_chunk(const Chunk& chunk) {
     return [this, offset](int64_t t, int64_t token) { return Rows(records_at(t, token).from_unit(offset)); };
   };
 
-  if (inputs_.size > 0) write_input_gradient(chunk);
   if (wanted[kWeightIh]) {
-    gather_operand(chunk, chunk.begin, spec_.input_size, {}, [&](int64_t t, int64_t) { return input_at(t); });
+    // input_at may transpose the whole block, which one row does not repay.
+    const auto input = [&](int64_t t, int64_t) { return gradients_.by_row ? input_.at(t) : input_at(t); };
+    gather_operand(chunk, chunk.begin, spec_.input_size, {}, input);
     add_matrix_gradient(kWeightIh, 0, traits_.gates * hidden, d_a_);
   }
   if (wanted[kWeightHh]) {
@@ -72,7 +87,13 @@ void BackwardWorker::finish_chunk(const Chunk& chunk) {
     add_matrix_gradient(kWeightHr, 0, outputs, d_projected_);
   }
   add_vector_gradients();
-  first_chunk_ = false;
+}
+
+// Absent where it is not wanted.
+Block BackwardWorker::gradient_of(int which, int64_t row_length, DType dtype) const {
+  const Block first{static_cast<char*>(targets_->weights[which]), row_length * size_of(dtype), 0, dtype};
+  return gradients_.by_row ? first.from_unit(batch_row(row_) * weight_shape(spec_, traits_, which).size())
+                           : first;
 }
 
 void BackwardWorker::write_input_gradient(const Chunk& chunk) {
@@ -98,25 +119,29 @@ void BackwardWorker::gather_operand(const Chunk& chunk, int64_t first_step, int6
                                     Source source) {
   const int64_t first_record = chunk.first_record + tokens_in(chunk.begin, first_step);
   operand_tokens_ = 0, operand_width_ = width;
-  for (int64_t step = first_step; step < chunk.end; ++step) {
-    const int64_t t = time(step), rows = alive(t);
-    copy_masked(operand_rows_.from_row(operand_tokens_), source(t, first_record + operand_tokens_), mask,
-                rows, width);
-    operand_tokens_ += rows;
+  for (int64_t step = first_step, token = 0; step < chunk.end; ++step) {
+    const int64_t t = time(step), rows = alive(t), taken = gradients_.by_row ? row_ < rows : rows;
+    if (row_tokens_ && taken) row_tokens_[operand_tokens_] = token + row_;
+    copy_masked(operand_rows_.from_row(operand_tokens_), source(t, first_record + token).from_row(row_),
+                mask.from_row(row_), taken, width);
+    operand_tokens_ += taken, token += rows;
   }
 }
 
 // This slice's part of `rows` rows of the gradient: their adjoints, transposed, times the operand. For a
 // transposed gradient the two change places.
-void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_t rows,
-                                         const Block& adjoints) {
+void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_t rows, Block adjoints) {
   const Range own = split(rows, slices_, seat_.slice, kSliceUnits);
-  if (own.size == 0) return;
+  if (own.size == 0 || (operand_tokens_ == 0 && !first_chunk_)) return;
   const bool swapped = gradients_.like_weights && is_transposed(which);
   const int64_t first = first_row + own.begin;
-  const DType dtype = gradient_strip_ ? spec_.dtype : real_;
+  if (gradients_.by_row) {
+    copy(row_adjoints_.from_unit(first), Rows(adjoints.from_unit(first), row_tokens_), operand_tokens_,
+         own.size);
+    adjoints = row_adjoints_;
+  }
   const int64_t length = swapped ? weight_shape(spec_, traits_, which).rows : operand_width_;
-  const Block gradient{static_cast<char*>(targets_->weights[which]), length * size_of(dtype), 0, dtype};
+  const Block gradient = gradient_of(which, length, gradient_strip_ ? spec_.dtype : real_);
   const Block right = swapped ? adjoints.from_unit(first) : operand_rows_;
   const Product whole{.c = swapped ? gradient.from_unit(first) : gradient.from_row(first),
                       .a = swapped ? operand_rows_ : adjoints.from_unit(first),
@@ -146,23 +171,23 @@ void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_
 
 void BackwardWorker::add_vector_gradients() {
   const int64_t hidden = spec_.hidden_size;
-  const auto gradient = [&](int which) {
-    return Block{static_cast<char*>(targets_->weights[which]), hidden * size_of(real_), 0, real_}.from_unit(
-        units_.begin);
-  };
+  const auto gradient = [&](int which) { return gradient_of(which, hidden, real_).from_unit(units_.begin); };
   for (int which = 0; which < kWeightCount; ++which) {
     // Where d.e is d.a, one sum serves both biases.
     const Block twin = which == kBiasIh && !traits_.separate_e ? gradient(kBiasHh) : Block{};
     const Block total = targets_->weights[which] ? gradient(which) : twin;
     if (!sums_[which] || !total) continue;
     const int64_t gates = weight_shape(spec_, traits_, which).columns / hidden;
-    lanes_.drain(total, sums_[which].gates_as_rows(), first_chunk_, gates, units_.size);
+    lanes_.drain(total, sums_[which].from_row(row_).gates_as_rows(), first_chunk_, gates, units_.size);
     copy(twin, total, gates, units_.size);
   }
 }
 
 void BackwardWorker::clear_sums() const {
-  for (const Block& sums : sums_) copy(sums, {}, 1, sums.row_stride / size_of(real_));
+  for (int which = 0; which < kWeightCount; ++which) {
+    const int64_t gates = weight_shape(spec_, traits_, which).columns / spec_.hidden_size;
+    copy(sums_[which], {}, gradients_.by_row ? rows_ : 1, gates * round_up(units_.size, products_.lanes));
+  }
 }
 
 }  // namespace fused_rnn::cpu

@@ -14,10 +14,11 @@ Workload workload_of(const Layer& layer, const TokenOrder& order) {
 
 // run(job, arena) returns what run_together did. Given too few threads, it runs again on a plan that fits.
 template <class Run>
-void run_planned(const Layer& layer, int pool_size, Run run) {
+void run_planned(const Layer& layer, bool by_row, int pool_size, Run run) {
   const ScopedArena arena;
   const TokenOrder order(layer.sequence, arena);
-  const Workload workload = workload_of(layer, order);
+  Workload workload = workload_of(layer, order);
+  workload.by_row = by_row;
   for (Threads threads{pool_size};;) {
     const Job job(layer, order, make_plan(workload, threads));
     threads.granted = run(job, arena);
@@ -46,7 +47,8 @@ Targets* make_targets(const Job& job, Arena& arena, const LayerGradients& gradie
       for (int which = 0; which < kWeightCount; ++which) {
         void* result = gradients.directions[direction].weights[which];
         const WeightShape shape = weight_shape(spec, job.traits, which);
-        const bool is_apart = team > 0 || (shape.is_matrix && gradients.narrow_matrices && !narrows);
+        const bool is_apart =
+            (team > 0 && !gradients.by_row) || (shape.is_matrix && gradients.narrow_matrices && !narrows);
         targets.weights[which] =
             is_apart && result ? arena.allocate(shape.size() * size_of(real_of(spec.dtype))) : result;
       }
@@ -138,7 +140,7 @@ bool run_as_wavefront(std::span<const Layer> layers, int pool_size) {
 void forward(std::span<const Layer> layers, int pool_size) {
   if (layers.size() > 1 && run_as_wavefront(layers, pool_size)) return;
   for (const Layer& layer : layers) {
-    run_planned(layer, pool_size, [&](const Job& job, Arena& arena) {
+    run_planned(layer, false, pool_size, [&](const Job& job, Arena& arena) {
       if (layer.saving == Saving::checkpoints) clear_checkpoints(job);
       const auto nothing = [](int) {};
       return job.plan.across_batch ? run_workers<AcrossBatchWorker>(job, arena, pool_size, nothing)
@@ -148,7 +150,7 @@ void forward(std::span<const Layer> layers, int pool_size) {
 }
 
 void backward(const Layer& layer, const LayerGradients& gradients, int pool_size) {
-  run_planned(layer, pool_size, [&](const Job& job, Arena& arena) {
+  run_planned(layer, gradients.by_row, pool_size, [&](const Job& job, Arena& arena) {
     const int threads = job.plan.threads();
     const Targets* targets = make_targets(job, arena, gradients);
     const Barrier everyone(arena, threads);

@@ -18,6 +18,8 @@ constexpr double kL1Bandwidth = 110, kL2Bandwidth = 52, kL3Bandwidth = 26, kMemo
 constexpr double kL3Bytes = 18e6;
 constexpr double kRoundVector = 4, kRoundBlock = 60, kTransposeVector = 6;
 constexpr int64_t kMostBlockRows = 96;
+// By row, a weight gradient's product is only as deep as the chunk is long. So blocks are long and narrow.
+constexpr int64_t kMostBlockRowsApart = 16, kChunkStepsApart = 128;
 // A narrow product must promise this share of float32's time. A short row has too few values to show an
 // outlier.
 constexpr double kWorthRounding = 0.9, kShortestInt16Depth = 48;
@@ -60,12 +62,13 @@ class Planner {
     const int64_t hidden = spec_.hidden_size, rows = ceil_div(workload_.batch, row_teams);
     const int64_t units = std::min(hidden, ceil_div(ceil_div(hidden, kSliceUnits), slices) * kSliceUnits);
     const int64_t columns = round_up(gates_ * units, kernels_.lanes);
-    const int64_t blocks = ceil_div(rows, kMostBlockRows);
+    const int64_t widest_block = workload_.by_row ? kMostBlockRowsApart : kMostBlockRows;
+    const int64_t blocks = ceil_div(rows, widest_block);
     const int64_t even_rows = round_up(ceil_div(rows, blocks), kernels_.tile_rows);
     // The team with the short rows of a ragged batch has more of them.
     const bool ragged = workload_.tokens < workload_.steps * workload_.batch;
     const int64_t most_rows = ragged ? std::min(2 * rows, workload_.batch) : rows;
-    plan.block_rows = std::min(most_rows, forced_.block_rows.value_or(ragged ? kMostBlockRows : even_rows));
+    plan.block_rows = std::min(most_rows, forced_.block_rows.value_or(ragged ? widest_block : even_rows));
     plan.chunk_steps = forced_.chunk_steps.value_or(chunk_steps(plan.block_rows, columns));
 
     const double tokens = double(workload_.tokens) * rows / workload_.batch, steps = workload_.steps * blocks;
@@ -90,7 +93,8 @@ class Planner {
       const double gradient_bytes = (spec_.input_size + depth) * columns * size_of(real_of(spec_.dtype));
       cycles = 3 * cycles + chunks * reread_cycles(gradient_bytes, threads) / 4;
       waiting = 3 * waiting + 2 * gates_ * shared_lines * kSharedLine;
-      if (row_teams > 1) waiting += kStartThreads + 2 * gradient_bytes / kL3Bandwidth;  // their sum
+      if (row_teams > 1 && !workload_.by_row)
+        waiting += kStartThreads + 2 * gradient_bytes / kL3Bandwidth;  // their sum
     }
     plan.cycles = (cycles + waiting) * spec_.directions / direction_teams;
     // Every team packs its own copy of the weights. In inference large copies would rival the output's size.
@@ -106,7 +110,7 @@ class Planner {
   bool allows_across_batch() const {
     return workload_.plain && !workload_.packed && workload_.tokens == workload_.steps * workload_.batch &&
            spec_.dtype == real_of(spec_.dtype) && !(spec_.options() & ~kBias) && traits_.link == Link::none &&
-           !in_bfloat16_;
+           !in_bfloat16_ && !workload_.by_row;
   }
 
   Plan across_batch(int direction_teams, int row_teams) const {
@@ -134,6 +138,7 @@ class Planner {
  private:
   // Enough tokens to pay for a pass over the weights, and few enough to leave the cache to them.
   int64_t chunk_steps(int64_t rows, int64_t columns) const {
+    if (workload_.by_row) return kChunkStepsApart;
     const double weight_bytes =
         double(spec_.input_size + spec_.output_size) * columns * size_of(kernels_.operand);
     int64_t tokens = integers_ && weight_bytes <= 4 * l2_bytes() ? 128

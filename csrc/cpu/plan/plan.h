@@ -17,6 +17,7 @@ struct Workload {
   bool plain = false;           // no reset, zoneout, recurrent dropout or checkpoints
   bool narrow_weights = false;  // bfloat16 weights, which packing would widen
   int more_meetings = 0;        // of a team's threads at each step, besides those that the spec implies
+  bool by_row = false;          // a backward pass that keeps the rows' weight gradients apart
 
   static Workload of(const Layer& layer, int64_t tokens) {
     return {layer.spec,

@@ -118,8 +118,8 @@ struct NormKernels {
         const V gain = load<Real>(norm.gain.at(0, gate), u, count);
         sums[0] += d_y * gain;
         sums[1] += d_gain * gain;
-        add_to<Real>(norm.gain_sum.at(0, gate), u, d_gain);
-        if (norm.shift_sum) add_to<Real>(norm.shift_sum.at(0, gate), u, d_y);
+        add_to<Real>(norm.gain_sum.at(row, gate), u, d_gain);
+        if (norm.shift_sum) add_to<Real>(norm.shift_sum.at(row, gate), u, d_y);
       });
       const V both = sum_each<2>(sums);
       moments(norm, row, norm.slice) = {both[0], both[1], Real(norm.gates * norm.units), 0};
