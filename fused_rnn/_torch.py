@@ -72,7 +72,8 @@ def transforms() -> list[str]:
 
 
 _level_tools = {
-    "top_level": _private("_functorch.pyfunctorch.retrieve_current_functorch_interpreter"),
+    "stack": _interpreter_stack,
+    "as_level": _private("_functorch.pyfunctorch.coerce_cinterpreter"),
     "one_level_function": _private("autograd.function._SingleLevelFunction"),
     "allow_one_level": _private("_functorch.utils.enable_single_level_autograd_function"),
     "unwrap_dead": _private("_C._functorch.unwrap_if_dead"),

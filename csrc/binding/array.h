@@ -55,6 +55,7 @@ struct Array {
   bool present = false;
   bool in_storage = true;  // false for a view into memory that has been freed or shrunk
   bool is_packed = false;  // a weight whose data is a cpu::PackedMatrix
+  bool is_by_row = false;  // a weight's gradients, one for each row
   Element element = Element::other;
   int device = kHost;
   void* data = nullptr;

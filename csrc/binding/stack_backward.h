@@ -49,6 +49,7 @@ class StackBackward {
                                    is_narrow ? weight.element : Element(real_of(stack.spec().dtype)));
       if (like_weights_ && weight.transposed())
         gradient.strides[0] = 1, gradient.strides[1] = weight.shape[0];
+      gradient.is_by_row = stack.has(kByRow);
       weights_[i] = allocate(gradient, true);
     }
 

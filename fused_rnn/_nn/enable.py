@@ -64,11 +64,10 @@ def _register() -> torch.library.Library:
     keys = ["AutogradCPU"] if why_no_kernels(torch.device("cuda")) else ["AutogradCPU", "AutogradCUDA"]
     # Inference mode skips those. With a kernel for the device itself, export would stop decomposing the ops.
     keys.append("BackendSelect")
-    # Before torch.func has unwrapped anything, so that the router sees what it sees from our own modules.
-    keys.append("FuncTorchDynamicLayerFrontMode")
+    keys.append(aten.BEFORE_TRANSFORMS)
     library, kernels = torch.library.Library("aten", "IMPL"), []
     for op, key in itertools.product(aten.OPS, keys):
-        library.impl(op, aten.kernel_for(op, _torch.present_kernel(op, key)), key, with_keyset=True)
+        library.impl(op, aten.kernel_for(op, key), key, with_keyset=True)
         kernels.append(torch.library.get_kernel(op, key))
     _recent_kernels.append(kernels)
     return library

@@ -86,8 +86,8 @@ class PrivateEngine:
             self._call_hooks(False, [self.stand_in], None)
         own = _Pass(call, [weight.requires_grad for weight in call.weights])
         node: Any = results[0].grad_fn
-        if hasattr(node, "kernel") and call.input.is_cpu:
-            node.kernel = partial(self._run_kernel, own, node.kernel)
+        if hasattr(node, "run_backward") and call.input.is_cpu:
+            node.run_backward = partial(self._run_kernel, own, node.run_backward)
         else:
             results = _Joining.apply(*results)
             node = results[0].grad_fn

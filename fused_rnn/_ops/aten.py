@@ -21,7 +21,8 @@ from .schema import BATCH_FIRST, BIAS, BIDIRECTIONAL, PROJECTION, SINGLE_STEP
 
 # A Call, and the dropout between its layers. No Call where the weights do not make up the stack.
 _Reading = tuple[Call | None, float]
-_run = partial(run, in_dispatcher=True)
+# The dispatch key at which torch.func has yet to unwrap anything, so a call is as it is from our own modules.
+BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
 
 def _state(hx: Any) -> tuple[Tensor, ...]:
@@ -74,16 +75,20 @@ OPS: dict[Any, Callable[..., _Reading]] = {
 }
 
 
-def kernel_for(op: Any, original: Callable[..., Any]) -> Callable[..., Any]:
-    """What the dispatcher calls in place of `original`, one of the op's kernels."""
-    read = OPS[op]
+def kernel_for(op: Any, key: str) -> Callable[..., Any]:
+    """What the dispatcher calls in place of the op's present kernel for `key`."""
+    read, original = OPS[op], _torch.present_kernel(op, key)
+    in_dispatcher = key != BEFORE_TRANSFORMS
 
     @_torch.compiled_only_inline
     def kernel(keys: Any, *arguments: Any) -> Any:
         call, dropout = read(*arguments)
         if call is None or not _is_ours(call):
             return original(keys, *arguments)
-        results = run_noisy(_run, call, Noise(True, dropout, 0, 0)) if dropout else run(call, True)
+        if dropout:
+            results = run_noisy(partial(run, in_dispatcher=in_dispatcher), call, Noise(True, dropout, 0, 0))
+        else:
+            results = run(call, in_dispatcher)
         return results[0] if len(results) == 1 else tuple(results)
 
     return kernel

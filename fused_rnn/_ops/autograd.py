@@ -73,7 +73,7 @@ class FusedStack(torch.autograd.Function):
         if _torch.hooks_may_alter_saved_tensors() and holds_values(saved[0]):
             saved, exact = take_apart(call, saved[0])
         ctx.settings = cell, flags, dtype, exact, (batch_sizes, lengths, reset, *noise)
-        ctx.kernel = kernels.backward  # private training puts its own here
+        ctx.run_backward = kernels.backward  # private training puts its own here
         ctx.save_for_backward(*operands, *saved)
         ctx.set_materialize_grads(False)
         return tuple(results)
@@ -96,7 +96,7 @@ class FusedStack(torch.autograd.Function):
             gradients = iter(_gradients_by_equations(call, dtype, incoming, needs))
         else:
             whole = saved[0] if exact is None else put_together(call, Parts(list(saved), exact))
-            gradients = iter(ctx.kernel(call, dtype, whole, in_op_slots(call, incoming), needs))
+            gradients = iter(ctx.run_backward(call, dtype, whole, in_op_slots(call, incoming), needs))
         return None, None, *[next(gradients) if need else None for need in needs]
 
 

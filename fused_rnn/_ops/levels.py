@@ -9,6 +9,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _torch
@@ -19,9 +20,13 @@ _inner = _torch.FUNCTORCH
 
 def apply_by_level(function: Any, settings: Any, *tensors: Tensor) -> Sequence[Tensor]:
     kinds = _torch.transforms()
-    if _inner is None or not kinds or kinds[-1] not in _RULES:
+    if _inner is None or (kinds and kinds[-1] not in _RULES):
         return apply(function, settings, *tensors)
-    return _RULES[kinds[-1]](_inner.top_level(), function, settings, list(map(_inner.unwrap_dead, tensors)))
+    alive = list(map(_inner.unwrap_dead, tensors))
+    if kinds:
+        return _RULES[kinds[-1]](_inner.as_level(_inner.stack()[-1]), function, settings, alive)
+    is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in alive)
+    return (function.apply if is_recorded else function.forward)(settings, *alive)
 
 
 def _through_grad(level: Any, function: Any, settings: Any, tensors: list[Tensor]) -> Sequence[Tensor]:

@@ -46,10 +46,10 @@ def _route_under_transforms(call: Call, in_dispatcher: bool) -> Engine:
         return run_reference
     if vmap.stays_fused(call):
         return run_op
-    # Inside an op's kernel, torch.func is half way through a level, and cannot take an autograd.Function.
-    if in_dispatcher or not repays_fusing(call):
-        return run_reference
     kinds = _torch.transforms()
+    # Inside an op's kernel, torch.func is half way through a level, and cannot take an autograd.Function.
+    if (in_dispatcher and kinds != ["duals"]) or not repays_fusing(call):
+        return run_reference
     if kinds == ["vmap", "grad"] and vmap.has_a_row_to_a_sample(call):
         return run_by_sample
     return run_under_grad if kinds == ["grad"] else run_through_scan

@@ -123,6 +123,15 @@ def grad_beside_no_grad(f, p):
     return func.grad(loss)(p)
 
 
+def vjp(f, p):
+    results, pull = func.vjp(f, p)
+    return pull(direction(results))
+
+
+def jacrev(f, p):
+    return func.jacrev(last_rows(f))(p)
+
+
 def batched_backward(f, p):
     result = f(p := leaves(p))[0]
     return vmap(lambda v: torch.autograd.grad(result, floats(p), v, retain_graph=True), direction(result))
@@ -134,7 +143,7 @@ FIRST = {
     "penalty": penalty,
     "per sample": with_shared_weights(grad),
     "stacked weights": vmap,
-    "jacrev": lambda f, p: func.jacrev(last_rows(f))(p),
+    "jacrev": jacrev,
 }
 COMPOSED = {
     "duals": duals,
@@ -236,11 +245,14 @@ def test_against_torch_nn(name, transform):
     assert_same(TRANSFORMS[transform](f, p), TRANSFORMS[transform](expected, p))
 
 
+def is_fused(transform):
+    return transform not in WITHOUT_RULES and "jvp of jvp" not in transform
+
+
 @pytest.mark.parametrize("transform", [*COMPOSED, *WITHOUT_RULES])
 def test_compositions(transform):
     f, p = as_function(build(fused_rnn, "LSTM", **DOUBLE), example("LSTM", 4, 2, **DOUBLE))
-    is_fused = transform in COMPOSED and "jvp of jvp" not in transform
-    assert_as_the_reference(TRANSFORMS[transform], f, p, is_fused)
+    assert_as_the_reference(TRANSFORMS[transform], f, p, is_fused(transform))
 
 
 RESET = torch.arange(15).view(5, 3) % 4 == 1
@@ -270,15 +282,72 @@ def test_options(option, transform):
     )
 
 
+BY_SAMPLE = {name: transform for name, transform in TRANSFORMS.items() if "per sample" in name} | {
+    "no_grad": TRANSFORMS["no_grad in vmap, then backward"],
+    "vjp": with_shared_weights(vjp),
+    "jacrev": with_shared_weights(jacrev),
+    "grad of vjp": with_shared_weights(on_vjp(grad)),
+    "jvp of vjp": with_shared_weights(on_vjp(jvp)),
+    "penalty in grad": with_shared_weights(lambda f, p: func.grad(lambda q: squares(slopes(f, q)))(p)),
+    "mapped states": lambda f, p: func.vmap(lambda q: grad(f, p | q), -1)(
+        stacked({"x": p["x"], "h": p["h"]})
+    ),
+    "only states": lambda f, p: func.vmap(lambda h: grad(f, p | {"h": h}), -1)(stacked(p["h"])),
+    "only labels": lambda f, p: func.vmap(lambda y: grad(lambda q: [f(q)[0] * y], p))(p["x"].flatten()),
+    "mapped weights": of(vmap, grad),
+}
+
+
+def slopes(f, p):
+    return torch.autograd.grad(loss_of(f(p)), floats(p), create_graph=True)
+
+
+@pytest.mark.parametrize("transform", BY_SAMPLE)
+def test_compositions_with_a_row_to_a_sample(transform):
+    f, p = as_function(build(fused_rnn, "LSTM", **DOUBLE), example("LSTM", 4, 1, **DOUBLE))
+    assert_as_the_reference(BY_SAMPLE[transform], f, p)
+
+
+@pytest.mark.parametrize("option", [name for name in OPTIONS if name != "activations"])
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_per_sample_gradients_take_one_run_of_the_built_in_kernels(option, is_batched, monkeypatch):
+    name, options, keywords = OPTIONS[option]
+    layer = build(fused_rnn, name, **options, **DOUBLE).eval()
+    marks = {
+        key: torch.tensor(value) if key == "lengths" else value.T
+        for key, value in keywords.items()
+        if key != "return_states"
+    }
+
+    def loss(weights, sample, marks):
+        if is_batched:
+            axis = int(not layer.batch_first)
+            sample, marks = tree_map(lambda t: t.unsqueeze(min(axis, t.dim())), (sample, marks))
+        return loss_of(func.functional_call(layer, weights, sample, keywords | marks))
+
+    gradient, weights = func.grad(loss, (0, 1)), layer.state_dict()
+    samples = example(name, 3, 5, **DOUBLE)
+    with on_the_reference():
+        each = [gradient(weights, x, {key: marks[key][i] for key in marks}) for i, x in enumerate(samples)]
+    monkeypatch.setattr(autograd.Kernel, "run", None)
+    with kernel_runs() as runs, only_fused():
+        actual = func.vmap(gradient, (None, 0, 0))(weights, samples, marks)
+    assert len(runs) == 1
+    assert_close(actual, tree_map(lambda *parts: torch.stack(parts), *each))
+
+
 @pytest.mark.parametrize("transform", ["grad", "jvp", "penalty", "same", "different"])
-def test_random_options_draw_as_the_reference_does(transform):
-    rates = {"dropout": 0.3, "recurrent_dropout": 0.3, "zoneout": 0.3}
+@pytest.mark.parametrize(("batch", "zoneout"), [(4, 0.3), (1, 0.3), (1, 0)])
+def test_random_options_draw_as_the_reference_does(transform, batch, zoneout):
+    rates = {"dropout": 0.3, "recurrent_dropout": 0.3, "zoneout": zoneout}
     layer = build(fused_rnn, "LSTM", num_layers=2, **rates, **DOUBLE)
 
     def per_sample(f, p):
         return func.vmap(lambda x: grad(f, p | {"x": x}), -1, randomness=transform)(stacked(p["x"]))
 
-    assert_as_the_reference(FIRST.get(transform, per_sample), *as_function(layer, example("LSTM", **DOUBLE)))
+    assert_as_the_reference(
+        FIRST.get(transform, per_sample), *as_function(layer, example("LSTM", 6, batch, **DOUBLE))
+    )
 
 
 @pytest.mark.parametrize("transform", FIRST)
@@ -313,17 +382,19 @@ def test_float32_and_unbatched_input(name, transform):
 
 
 @pytest.mark.parametrize("transform", ["grad", "jvp", "per sample", "grad, then backward"])
-def test_autocast(transform):
-    f, p = as_function(build(fused_rnn, "GRU"), example("GRU"))
+@pytest.mark.parametrize("batch", [1, 4])
+def test_autocast(transform, batch):
+    f, p = as_function(build(fused_rnn, "GRU"), example("GRU", 6, batch))
     cast = torch.autocast("cpu", torch.bfloat16)(f)
     for actual, expected in zip(*(floats(TRANSFORMS[transform](g, p)) for g in (cast, f)), strict=True):
         assert (actual - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize("transform", ["jvp", "penalty", "per sample", "jvp of grad"])
-def test_zeros_that_have_no_memory(transform):
+@pytest.mark.parametrize("batch", [1, 4])
+def test_zeros_that_have_no_memory(transform, batch):
     """sgn gives those as its tangent and as its gradient."""
-    f, p = as_function(build(fused_rnn, "LSTM", **DOUBLE), example("LSTM", **DOUBLE))
+    f, p = as_function(build(fused_rnn, "LSTM", **DOUBLE), example("LSTM", 6, batch, **DOUBLE))
 
     def stepped(p):
         output, h, c = f(p | {"x": p["x"].sgn()})
@@ -347,6 +418,13 @@ def test_inside_compile_and_under_enable(transform):
     assert_same(torch.compile(lambda p: FIRST[transform](functional, p), backend="aot_eager")(p), expected)
 
 
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_under_enable(transform):
+    f, p = as_function(build(nn, "LSTM", **DOUBLE), example("LSTM", 4, 1, **DOUBLE))
+    with fused_rnn.enable():
+        assert_as_the_reference(TRANSFORMS[transform], f, p, is_fused(transform))
+
+
 def test_explain_names_the_route():
     def explained(transform, steps=6):
         said = []
@@ -368,8 +446,9 @@ def test_grad_runs_the_built_in_kernels_and_nothing_else(monkeypatch):
 
 
 @pytest.mark.parametrize("transform", ["grad", "jvp", "per sample"])
-def test_errors_are_torch_s(transform):
-    f, p = as_function(build(fused_rnn, "GRU"), example("GRU"))
+@pytest.mark.parametrize("batch", [1, 4])
+def test_errors_are_torch_s(transform, batch):
+    f, p = as_function(build(fused_rnn, "GRU"), example("GRU", 6, batch))
     with pytest.raises(RuntimeError, match="Expected hidden size"):
         FIRST[transform](f, p | {"h": p["h"][:, 1:]})
 

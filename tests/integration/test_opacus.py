@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from torch.utils.data import DataLoader, TensorDataset
 
 import fused_rnn
+from fused_rnn._nn import private
 
 opacus = pytest.importorskip("opacus")
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:Secure RNG")
@@ -31,7 +32,10 @@ def losses(result, batch_first=False):
 def by_opacus(module, compute, **options):
     wrapped = opacus.GradSampleModule(module, **options)
     torch.manual_seed(2)
-    getattr(compute(wrapped), wrapped.loss_reduction)().backward()
+    with pytest.MonkeyPatch.context() as patch:
+        if not getattr(module, "_activations", None):  # then the backward pass itself has them
+            patch.setattr(private, "rerun_by_row", None)
+        getattr(compute(wrapped), wrapped.loss_reduction)().backward()
     return [parameter.grad_sample for parameter in module.parameters() if parameter.requires_grad]
 
 
@@ -114,6 +118,56 @@ def test_frozen_and_tied_weights_and_a_loss_on_the_last_state_alone():
     assert_per_sample(layer, lambda m: m(input)[1][1][-1].sum(1))
 
 
+def test_rows_that_drop_out_of_a_cell_s_loop():
+    def compute(cell):
+        state, total = torch.zeros(BATCH, HIDDEN), 0
+        for frame, alive in zip(input, [4, 4, 3, 1, 1], strict=True):
+            state = cell(frame[:alive], state[:alive])
+            total = total + nn.functional.pad(losses(state), (0, BATCH - alive))
+        return total
+
+    input = torch.randn(STEPS, BATCH, INPUTS)
+    assert_per_sample(build(fused_rnn, "GRUCell"), compute)
+
+
+def test_the_ordinary_gradients_stay_and_batches_accumulate():
+    layer = build(fused_rnn, "LSTM", proj_size=2, num_layers=2)
+    input, h, c = (
+        torch.randn(n, BATCH, w, requires_grad=True) for n, w in [(STEPS, INPUTS), (2, 2), (2, HIDDEN)]
+    )
+
+    def compute(module):
+        return losses(module(input, (h, c)))
+
+    leaves, expected = [input, h, c, *layer.parameters()], by_loop(layer, compute)
+    ordinary = torch.autograd.grad(2 * compute(layer).mean(), leaves)
+    wrapped = opacus.GradSampleModule(layer)
+    for _ in range(2):
+        compute(wrapped).mean().backward()
+    assert_same([leaf.grad for leaf in leaves], ordinary)
+    assert_same([parameter.grad_sample for parameter in layer.parameters()], [[e, e] for e in expected])
+
+
+def test_a_backward_pass_that_keeps_its_graph_runs_the_layer_again():
+    """As one on a GPU does."""
+    layer = build(fused_rnn, "LSTM", **RATES, **DOUBLE)
+    packed = pack_padded_sequence(
+        torch.randn(STEPS, BATCH, INPUTS, **DOUBLE), [2, 5, 1, 3], enforce_sorted=False
+    )
+    expected, wrapped = by_loop(layer, lambda m: losses(m(packed))), opacus.GradSampleModule(layer)
+    torch.manual_seed(2)
+    torch.autograd.grad(losses(wrapped(packed)).mean(), list(layer.parameters()), create_graph=True)
+    assert_same([parameter.grad_sample for parameter in layer.parameters()], expected)
+
+
+def test_an_opacus_that_sums_under_another_name(monkeypatch):
+    assert private._adds_to_running_sum()
+    monkeypatch.setattr(private, "_RUNNING_SUM", "renamed")
+    monkeypatch.setattr(private, "_adds_to_running_sum", private._adds_to_running_sum.__wrapped__)
+    input = torch.randn(STEPS, BATCH, INPUTS)
+    assert_per_sample(build(fused_rnn, "GRU"), lambda m: losses(m(input)))
+
+
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
@@ -128,7 +182,7 @@ def train(model, mode):
     """Two epochs with Poisson sampling, in batches so small that some are empty."""
     torch.manual_seed(3)
     data = TensorDataset(torch.randint(9, (8, STEPS)), torch.randint(2, (8,)))
-    *private, loader = opacus.PrivacyEngine(accountant="rdp").make_private(
+    *parts, loader = opacus.PrivacyEngine(accountant="rdp").make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), 0.5),
         data_loader=DataLoader(data, 2),
@@ -137,7 +191,7 @@ def train(model, mode):
         max_grad_norm=0.1,
         grad_sample_mode=mode,
     )
-    wrapped, optimizer, criterion = (*private, criterion)[:3]
+    wrapped, optimizer, criterion = (*parts, criterion)[:3]
     for tokens, labels in [batch for _ in range(2) for batch in loader]:
         if len(labels):  # DPLSTM takes no empty batch
             optimizer.zero_grad()

@@ -7,6 +7,7 @@ import hostile
 import pytest
 import torch
 from accuracy import assert_same_bits, exact_results
+from by_row import summed_by_row
 from hostile import RoundedProducts, relative_error
 from namesakes import outcome
 from problems import ALL_OPTIONS, CELLS, FEATURES, Problem, Trial, each_cell_with, possible
@@ -196,3 +197,11 @@ def test_the_switch_reaches_compiled_code_and_the_backward_pass_follows_the_forw
         allow("ieee")
         assert_same_bits((eager, torch.autograd.grad(eager.sum(), input)), (compiled, wanted))
     assert not torch.equal(eager, plain)
+
+
+@pytest.mark.parametrize("precision", BITS)
+def test_gradients_by_row(precision, allow):
+    allow(precision)
+    for problem in each_cell_with(["lengths projection"], steps=70, batch=3, inputs=67, hidden=83)[:3]:
+        with summed_by_row():
+            assert_within_twice(problem, precision, narrow=True, unit_slices=2)

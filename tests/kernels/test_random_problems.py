@@ -2,7 +2,8 @@
 
 import torch
 from accuracy import IllConditioned, assert_accurate
-from hypothesis import given, reject
+from by_row import summed_by_row
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from problems import CELLS, DTYPES, FEATURES, Problem, possible
 
@@ -50,3 +51,10 @@ def test_random_problems(problem, device):
 @given(problem=problems([torch.float64, torch.float32, torch.bfloat16]), plan=plans)
 def test_random_problems_on_random_cpu_plans(problem, plan):
     check(problem, plan=plan)
+
+
+@settings(max_examples=settings().max_examples // 3)
+@given(problem=problems([torch.float64, *DTYPES]), plan=plans)
+def test_random_problems_with_gradients_by_row(problem, plan):
+    with summed_by_row():
+        check(problem, plan=plan)

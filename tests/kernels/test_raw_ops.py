@@ -12,6 +12,7 @@ import fused_rnn  # noqa: F401 (registers the ops)
 
 T, B, I, H = 5, 3, 4, 6  # noqa: E741
 LSTM, BIAS, SAVE, ALL_FLAGS = 2, 1, 32, 1023  # stored in exported programs, so they never change
+BY_ROW = 8192
 ops = torch.ops.fused_rnn
 ERRORS = (RuntimeError, ValueError, TypeError, IndexError)
 
@@ -130,6 +131,19 @@ def test_saved_bytes_may_have_any_stride(device):
     arguments = backward_arguments(device)
     spaced = arguments["saved"].repeat_interleave(2)[::2]
     assert_same_bits(ops.backward(**arguments | {"saved": spaced}), ops.backward(**arguments))
+
+
+def test_gradients_by_row(device):
+    arguments = backward_arguments(device)
+    by_row = arguments | {"flags": arguments["flags"] | BY_ROW}
+    if device != "cpu":
+        with pytest.raises(RuntimeError, match="only the CPU's kernels give gradients by row"):
+            ops.backward(**by_row)
+        return
+    found = ops.backward(**by_row)
+    torch.testing.assert_close(found[:3] + [rows.sum(0) for rows in found[3:]], ops.backward(**arguments))
+    assert not any(rows[1].any() for rows in found[3:])  # its length is 0
+    torch.library.opcheck(ops.backward.default, tuple(by_row.values()), test_utils="test_faketensor")
 
 
 @pytest.mark.parametrize("length", [-1, T + 1, 2**32 + 1])

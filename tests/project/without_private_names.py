@@ -35,6 +35,12 @@ def results_of(library):
         return torch.autograd.grad(total, [x, *layer.parameters(), *cell.parameters()], **options)
 
     results = {"backward": gradients(loss(x)), "func": torch.func.grad(loss)(x)}
+    samples = torch.func.grad(lambda w, x: torch.func.functional_call(layer, w, x)[0].sin().sum())
+    weights = dict(layer.named_parameters())
+    if library is nn:
+        results["samples"] = torch.stack([samples(weights, row)["weight_hh_l0"] for row in x])
+    else:
+        results["samples"] = torch.vmap(samples, (None, 0))(weights, x)["weight_hh_l0"]
     results["double"] = gradients(gradients(loss(x), create_graph=True)[0].square().sum())
     with forward_ad.dual_level():
         results["tangent"] = forward_ad.unpack_dual(loss(forward_ad.make_dual(x, torch.ones_like(x)))).tangent

@@ -173,8 +173,10 @@ bool TensorReader::read_weights(py::handle sequence, std::vector<Array>& weights
 }
 
 void* new_tensor(const Array& like, py::object& tensor) {
-  // Only `saved` is bytes. What users get to see comes from torch's allocator.
-  const bool recycled = like.element == Element::byte && like.bytes() >= 4 << 20;
+  // Only `saved` is bytes. What users get to see comes from torch's allocator, but for gradients by row:
+  // faulting their pages in can take three times as long as computing them.
+  const bool recycled =
+      like.is_by_row ? like.bytes() >= 1 << 20 : like.element == Element::byte && like.bytes() >= 4 << 20;
   tensor = recycled ? tensor_over<cpu::recycle>(cpu::recycled_pages(like.bytes()), like) : new_empty(like);
   DLTensor view;
   if (!describe(tensor, view) || !view.data) fail("new_empty gave no plain CPU tensor");
