@@ -38,7 +38,8 @@ def run_by_sample(call: Call) -> Sequence[Tensor]:
 def _run(call: Call) -> Sequence[Tensor]:
     """The results, and then `saved`."""
     marks = [getattr(call, name) for name in _MARKS]
-    slots = [*call.operands(), *(None if mark is None else mark.clone() for mark in marks)]  # against edits
+    copies = [None if mark is None else mark.clone() for mark in marks]  # against edits
+    slots: list[Any] = [*call.operands(), *copies]
     form = _Form(call.cell, call.flags, call.zoneout, [slot is not None for slot in slots])
     return apply_by_level(_Forward, form, *compress(slots, form.present))
 
