@@ -12,7 +12,7 @@ from .. import _torch
 from .._export.onnx import is_onnx_export
 from .._export.standard import run_standard_operators, why_no_kernels
 from .._native import _C
-from .._scan.layers import repays_fusing, run_through_scan
+from .._scan.layers import can_fuse, repays_fusing, run_through_scan
 from .._scan.tape import taping_threads
 from .._torch import cpu_rnn_precision, is_transformed
 from ..reference import _run_checked as run_reference
@@ -48,11 +48,13 @@ def _route_under_transforms(call: Call, in_dispatcher: bool) -> Engine:
         return run_op
     kinds = _torch.transforms()
     # Inside an op's kernel, torch.func is half way through a level, and cannot take an autograd.Function.
-    if (in_dispatcher and kinds != ["duals"]) or not repays_fusing(call):
+    if in_dispatcher and kinds != ["duals"]:
         return run_reference
-    if kinds == ["vmap", "grad"] and vmap.has_a_row_to_a_sample(call):
+    if kinds == ["grad"] and can_fuse(call):
+        return run_under_grad
+    if kinds == ["vmap", "grad"] and can_fuse(call) and vmap.has_a_row_to_a_sample(call):
         return run_by_sample
-    return run_under_grad if kinds == ["grad"] else run_through_scan
+    return run_through_scan if repays_fusing(call) else run_reference
 
 
 def run_op(call: Call) -> Sequence[Tensor]:

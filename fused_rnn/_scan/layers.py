@@ -43,11 +43,17 @@ def run_through_scan(call: Call, activations: _Activations = _USUAL) -> Sequence
     return axes.run_time_major(partial(run_stack, activations=activations), call)
 
 
-def repays_fusing(call: Call) -> bool:
-    """Whether a call that is transformed, or differentiated twice, can leave the reference, and gains."""
-    if call.flags & SINGLE_STEP or not all(isinstance(t, Tensor | None) for t in call.operands()):
+def can_fuse(call: Call) -> bool:
+    """Whether a call that is transformed, or differentiated twice, can leave the reference."""
+    operands = call.operands()
+    if not all(isinstance(t, Tensor | None) for t in operands) or call.input.dim() == 0:
         return False
-    if not rules_apply(call.operands()) or why_no_kernels(call.input.device) or call.input.dim() < 2:
+    return rules_apply(operands) and not why_no_kernels(call.input.device)
+
+
+def repays_fusing(call: Call) -> bool:
+    """Whether it also gains by going through scan, or through an op for each of vmap's samples."""
+    if call.flags & SINGLE_STEP or not can_fuse(call) or call.input.dim() < 2:
         return False
     steps = axes.steps_and_batch(call)[0] if call.batch_sizes is None else call.batch_sizes.numel()
     return steps >= _FEWEST_STEPS

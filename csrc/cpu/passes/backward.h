@@ -44,12 +44,15 @@ class BackwardWorker : private Worker {
   void allocate_chunk_buffers(Arena& arena);
   void finish_chunk(const Chunk& chunk);
   void write_input_gradient(const Chunk& chunk);
-  void add_weight_gradients(const Chunk& chunk);
-  Block gradient_of(int which, int64_t row_length, DType dtype) const;
   template <class Source>
   void gather_operand(const Chunk& chunk, int64_t first_step, int64_t width, const Rows& mask, Source source);
-  void add_matrix_gradient(Weight which, int64_t first_row, int64_t rows, Block adjoints);
-  void add_vector_gradients();
+  void add_matrix_gradient(Weight which, int64_t first_row, int64_t rows, const Block& adjoints);
+  int64_t find_tokens_of(int64_t row) const;
+  void add_product(Weight which, int64_t block_row, Range own, const Block& adjoints, const Block& operand,
+                   int64_t tokens);
+  void add_vector_gradients(int64_t row);
+  Block gradient_of(int which, int64_t row, int64_t length, DType dtype) const;
+  int64_t rows_apart() const { return gradients_.by_row ? rows_ : 1; }
   void clear_sums() const;
 
   const LayerGradients& gradients_;
@@ -57,7 +60,6 @@ class BackwardWorker : private Worker {
   const DirectionGradients* given_ = nullptr;
   const Targets* targets_ = nullptr;
   bool first_chunk_ = true;  // which assigns the weights' gradients, where later ones add
-  int64_t row_ = 0;          // by row: the one of the block whose turn it is
 
   ForwardWorker* replayer_ = nullptr;
   int64_t replay_steps_;
@@ -69,7 +71,7 @@ class BackwardWorker : private Worker {
   Block d_a_, d_e_, d_projected_;  // shared operands, with a row for each token of the chunk
   Block own_d_a_, own_d_e_;        // this slice as reals, where those cannot take it directly
   Block
-      sums_[kWeightCount];  // what has yet to be added to the vectors' gradients. By row, else rows coincide
+      sums_[kWeightCount];  // what has yet to be added to the vectors' gradients. Rows coincide unless by row
   Stage stage_, adjoint_;   // a step changes only what moves with time
   Lookahead lookahead_;
   Timeline d_input_, d_output_, d_history_[kMostStates];
@@ -79,8 +81,10 @@ class BackwardWorker : private Worker {
   Matrix input_weights_, operand_matrix_;
   Block d_x_, operand_rows_, gradient_strip_;
   int64_t operand_tokens_ = 0, operand_width_ = 0;
-  int64_t* row_tokens_ = nullptr;  // by row: where the operand's tokens lie among the chunk's
-  Block row_adjoints_;             // and their adjoints, brought together
+  Range operand_steps_;
+  // By row: where one row's tokens lie among the operand's, and those tokens brought together.
+  int64_t* row_tokens_ = nullptr;
+  Block row_adjoints_, row_operand_;
   char* adjoint_panel_ = nullptr;
   const Int16Gradient* int16_gradient_ = nullptr;
 };

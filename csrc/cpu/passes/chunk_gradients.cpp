@@ -18,6 +18,12 @@ void BackwardWorker::allocate_chunk_buffers(Arena& arena) {
 
   int64_t widest = std::max(spec_.input_size, hidden);
   operand_rows_ = arena.rows(tokens, 1, widest, operand_);
+  if (gradients_.by_row) {
+    const int64_t longest = std::min(tokens, sequence_.steps);
+    row_tokens_ = arena.allocate<int64_t>(longest);
+    row_adjoints_ = arena.rows(longest + 1, traits_.gates, hidden, operand_);
+    row_operand_ = arena.rows(longest, 1, widest, operand_);
+  }
   if (gradients_.like_weights && (is_transposed(kWeightIh) || is_transposed(kWeightHh)))
     widest = std::max(widest, traits_.gates * hidden);
   if (team_targets_->narrow_matrices) gradient_strip_ = arena.rows(kStripRows, 1, widest, real_);
@@ -30,12 +36,6 @@ void BackwardWorker::allocate_chunk_buffers(Arena& arena) {
   const Plan& plan = job_.plan;
   if (const IntegerKernels* integers = plan.input.integers ? plan.input.integers : plan.recurrent.integers)
     int16_gradient_ = arena.make<Int16Gradient>(arena, *integers, products_, tokens, widest);
-
-  if (gradients_.by_row) {
-    const int64_t longest = std::min(tokens, sequence_.steps);
-    row_tokens_ = arena.allocate<int64_t>(longest);
-    row_adjoints_ = arena.rows(longest + 1, traits_.gates, hidden, operand_);
-  }
 
   for (int which = 0; which < kWeightCount; ++which) {
     // The stage kernels sum the gates' adjoints whether or not there is a bias.
@@ -51,12 +51,6 @@ void BackwardWorker::allocate_chunk_buffers(Arena& arena) {
 }
 
 void BackwardWorker::finish_chunk(const Chunk& chunk) {
-  if (inputs_.size > 0) write_input_gradient(chunk);
-  for (row_ = 0; row_ < (gradients_.by_row ? rows_ : 1); ++row_) add_weight_gradients(chunk);
-  first_chunk_ = false;
-}
-
-void BackwardWorker::add_weight_gradients(const Chunk& chunk) {
   const RecordLayout& record = job_.record;
   const int64_t hidden = spec_.hidden_size, outputs = spec_.output_size;
   void* const* wanted = targets_->weights;
@@ -64,10 +58,9 @@ void BackwardWorker::add_weight_gradients(const Chunk& chunk) {
     return [this, offset](int64_t t, int64_t token) { return Rows(records_at(t, token).from_unit(offset)); };
   };
 
+  if (inputs_.size > 0) write_input_gradient(chunk);
   if (wanted[kWeightIh]) {
-    // input_at may transpose the whole block, which one row does not repay.
-    const auto input = [&](int64_t t, int64_t) { return gradients_.by_row ? input_.at(t) : input_at(t); };
-    gather_operand(chunk, chunk.begin, spec_.input_size, {}, input);
+    gather_operand(chunk, chunk.begin, spec_.input_size, {}, [&](int64_t t, int64_t) { return input_at(t); });
     add_matrix_gradient(kWeightIh, 0, traits_.gates * hidden, d_a_);
   }
   if (wanted[kWeightHh]) {
@@ -86,14 +79,8 @@ void BackwardWorker::add_weight_gradients(const Chunk& chunk) {
     gather_operand(chunk, chunk.begin, hidden, {}, recorded(record.unprojected));
     add_matrix_gradient(kWeightHr, 0, outputs, d_projected_);
   }
-  add_vector_gradients();
-}
-
-// Absent where it is not wanted.
-Block BackwardWorker::gradient_of(int which, int64_t row_length, DType dtype) const {
-  const Block first{static_cast<char*>(targets_->weights[which]), row_length * size_of(dtype), 0, dtype};
-  return gradients_.by_row ? first.from_unit(batch_row(row_) * weight_shape(spec_, traits_, which).size())
-                           : first;
+  for (int64_t row = 0; row < rows_apart(); ++row) add_vector_gradients(row);
+  first_chunk_ = false;
 }
 
 void BackwardWorker::write_input_gradient(const Chunk& chunk) {
@@ -118,39 +105,66 @@ template <class Source>
 void BackwardWorker::gather_operand(const Chunk& chunk, int64_t first_step, int64_t width, const Rows& mask,
                                     Source source) {
   const int64_t first_record = chunk.first_record + tokens_in(chunk.begin, first_step);
-  operand_tokens_ = 0, operand_width_ = width;
-  for (int64_t step = first_step, token = 0; step < chunk.end; ++step) {
-    const int64_t t = time(step), rows = alive(t), taken = gradients_.by_row ? row_ < rows : rows;
-    if (row_tokens_ && taken) row_tokens_[operand_tokens_] = token + row_;
-    copy_masked(operand_rows_.from_row(operand_tokens_), source(t, first_record + token).from_row(row_),
-                mask.from_row(row_), taken, width);
-    operand_tokens_ += taken, token += rows;
+  operand_tokens_ = 0, operand_width_ = width, operand_steps_ = {first_step, chunk.end - first_step};
+  for (int64_t step = first_step; step < chunk.end; ++step) {
+    const int64_t t = time(step), rows = alive(t);
+    copy_masked(operand_rows_.from_row(operand_tokens_), source(t, first_record + operand_tokens_), mask,
+                rows, width);
+    operand_tokens_ += rows;
   }
 }
 
-// This slice's part of `rows` rows of the gradient: their adjoints, transposed, times the operand. For a
-// transposed gradient the two change places.
-void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_t rows, Block adjoints) {
-  const Range own = split(rows, slices_, seat_.slice, kSliceUnits);
-  if (own.size == 0 || (operand_tokens_ == 0 && !first_chunk_)) return;
-  const bool swapped = gradients_.like_weights && is_transposed(which);
-  const int64_t first = first_row + own.begin;
-  if (gradients_.by_row) {
-    copy(row_adjoints_.from_unit(first), Rows(adjoints.from_unit(first), row_tokens_), operand_tokens_,
+// This slice's part of `rows` rows of the gradient.
+void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_t rows,
+                                         const Block& adjoints) {
+  Range own = split(rows, slices_, seat_.slice, kSliceUnits);
+  own.begin += first_row;
+  if (own.size == 0) return;
+  if (!gradients_.by_row) return add_product(which, 0, own, adjoints, operand_rows_, operand_tokens_);
+  for (int64_t row = 0; row < rows_; ++row) {
+    const int64_t tokens = find_tokens_of(row);
+    copy(row_adjoints_.from_unit(own.begin), Rows(adjoints.from_unit(own.begin), row_tokens_), tokens,
          own.size);
-    adjoints = row_adjoints_;
+    copy(row_operand_, Rows(operand_rows_, row_tokens_), tokens, operand_width_);
+    if (tokens > 0 || first_chunk_) add_product(which, row, own, row_adjoints_, row_operand_, tokens);
   }
+}
+
+// Fills row_tokens_, and returns their number.
+int64_t BackwardWorker::find_tokens_of(int64_t row) const {
+  int64_t count = 0;
+  for (int64_t step = 0, token = 0; step < operand_steps_.size; ++step) {
+    const int64_t rows = alive(time(operand_steps_.begin + step));
+    if (row < rows) row_tokens_[count++] = token + row;
+    token += rows;
+  }
+  return count;
+}
+
+// Absent where it is not wanted. `row` is one of the block's, and counts only by row.
+Block BackwardWorker::gradient_of(int which, int64_t row, int64_t length, DType dtype) const {
+  const Block first{static_cast<char*>(targets_->weights[which]), length * size_of(dtype), 0, dtype};
+  return gradients_.by_row ? first.from_unit(batch_row(row) * weight_shape(spec_, traits_, which).size())
+                           : first;
+}
+
+// The gradient's rows `own`: their adjoints, transposed, times the operand. For a transposed gradient the two
+// change places.
+void BackwardWorker::add_product(Weight which, int64_t block_row, Range own, const Block& adjoints,
+                                 const Block& operand, int64_t tokens) {
+  const bool swapped = gradients_.like_weights && is_transposed(which);
+  const int64_t first = own.begin;
   const int64_t length = swapped ? weight_shape(spec_, traits_, which).rows : operand_width_;
-  const Block gradient = gradient_of(which, length, gradient_strip_ ? spec_.dtype : real_);
-  const Block right = swapped ? adjoints.from_unit(first) : operand_rows_;
+  const Block gradient = gradient_of(which, block_row, length, gradient_strip_ ? spec_.dtype : real_);
+  const Block right = swapped ? adjoints.from_unit(first) : operand;
   const Product whole{.c = swapped ? gradient.from_unit(first) : gradient.from_row(first),
-                      .a = swapped ? operand_rows_ : adjoints.from_unit(first),
+                      .a = swapped ? operand : adjoints.from_unit(first),
                       .rows = swapped ? operand_width_ : own.size,
                       .columns = swapped ? own.size : operand_width_,
-                      .depth = operand_tokens_,
+                      .depth = tokens,
                       .accumulate = !first_chunk_,
                       .a_transposed = true};
-  if (treatment_of(which).integers && operand_tokens_ >= Int16Gradient::kFewestTokens)
+  if (treatment_of(which).integers && tokens >= Int16Gradient::kFewestTokens)
     return int16_gradient_->multiply(whole, right, swapped);
 
   operand_matrix_.bind(right, {whole.depth, whole.columns});
@@ -161,7 +175,7 @@ void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_
     part.c = gradient_strip_ ? gradient_strip_ : whole.c.from_row(row);
     part.a = whole.a.from_unit(row);
     if (adjoint_panel_) {  // the tokens are the depth here, so they must be paired
-      products_.pack(adjoint_panel_, part.a, operand_tokens_, count, kAdjointPanelColumns);
+      products_.pack(adjoint_panel_, part.a, tokens, count, kAdjointPanelColumns);
       part.a = {adjoint_panel_, round_up(count, products_.lanes) * size_of(real_)};
     }
     operand_matrix_.multiply(std::move(part));
@@ -169,24 +183,27 @@ void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_
   }
 }
 
-void BackwardWorker::add_vector_gradients() {
+void BackwardWorker::add_vector_gradients(int64_t row) {
   const int64_t hidden = spec_.hidden_size;
-  const auto gradient = [&](int which) { return gradient_of(which, hidden, real_).from_unit(units_.begin); };
+  const auto gradient = [&](int which) {
+    return gradient_of(which, row, hidden, real_).from_unit(units_.begin);
+  };
   for (int which = 0; which < kWeightCount; ++which) {
     // Where d.e is d.a, one sum serves both biases.
     const Block twin = which == kBiasIh && !traits_.separate_e ? gradient(kBiasHh) : Block{};
     const Block total = targets_->weights[which] ? gradient(which) : twin;
     if (!sums_[which] || !total) continue;
     const int64_t gates = weight_shape(spec_, traits_, which).columns / hidden;
-    lanes_.drain(total, sums_[which].from_row(row_).gates_as_rows(), first_chunk_, gates, units_.size);
+    lanes_.drain(total, sums_[which].from_row(row).gates_as_rows(), first_chunk_, gates, units_.size);
     copy(twin, total, gates, units_.size);
   }
 }
 
 void BackwardWorker::clear_sums() const {
   for (int which = 0; which < kWeightCount; ++which) {
+    if (!sums_[which]) continue;
     const int64_t gates = weight_shape(spec_, traits_, which).columns / spec_.hidden_size;
-    copy(sums_[which], {}, gradients_.by_row ? rows_ : 1, gates * round_up(units_.size, products_.lanes));
+    copy(sums_[which], {}, rows_apart(), gates * round_up(units_.size, products_.lanes));
   }
 }
 
