@@ -2,7 +2,7 @@
 
 Opacus hooks a module's first argument and first result, and that misses a layer's states. So a module keeps
 Opacus's two hooks to itself, calls them with a stand-in that only has the batch's size, and answers their
-question for the per-sample gradients.
+question for the per-sample gradients. On the CPU, the kernels' backward pass has left those.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Takes a Function through the levels of grad and vmap as torch.func does, in a fifth of the time.
+"""Takes a Function through the levels of grad and vmap as torch.func does, in a quarter of the time.
 
 torch.func makes a class for each call, and walks its arguments as a pytree seven times. Here a Function's
 first argument is no tensor and all the others are, and its results are a tuple of new tensors.

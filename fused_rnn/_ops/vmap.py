@@ -67,6 +67,8 @@ def fold(tensor: Any, axis: int | None, count: int, row_axis: int = -2) -> Any:
 def fold_call(call: Call, mapped: Any, count: int) -> Call:
     """For a time-major call with shared weights. `mapped` is a Call of its tensors' mapped axes."""
     parts = {name: fold(getattr(call, name), getattr(mapped, name), count, r) for name, r in ROW_AXES.items()}
+    # The kernels' direct entry takes any strides only for the input.
+    parts |= {name: part.contiguous() for name, part in parts.items() if part is not None and name != "input"}
     state = [fold(part, axis, count) for part, axis in zip(call.state, mapped.state, strict=True)]
     return call._replace(state=tuple(state), **parts)
 

@@ -308,6 +308,19 @@ def test_compositions_with_a_row_to_a_sample(transform):
     assert_as_the_reference(BY_SAMPLE[transform], f, p)
 
 
+@pytest.mark.parametrize("name", ["GRUCell", "LSTMCell", "RNN"])
+@pytest.mark.parametrize(
+    "transform", ["grad", "grad, then backward", "per sample", "per sample, then backward"]
+)
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_single_step_runs_the_built_in_kernels(name, transform, is_batched):
+    input = example(name, 1, 1, **DOUBLE)
+    f, p = as_function(build(fused_rnn, name, **DOUBLE), input if is_batched else input.squeeze(-2))
+    with kernel_runs() as runs:
+        assert_as_the_reference(TRANSFORMS[transform], f, p, is_fused=False)
+    assert len(runs) == 1
+
+
 @pytest.mark.parametrize("option", [name for name in OPTIONS if name != "activations"])
 @pytest.mark.parametrize("is_batched", [False, True])
 def test_per_sample_gradients_take_one_run_of_the_built_in_kernels(option, is_batched, monkeypatch):
@@ -433,7 +446,7 @@ def test_explain_names_the_route():
         return said[0]
 
     assert "threads" in explained(grad) and "through scan" in explained(jvp)
-    assert "Unfused" in explained(of(jvp, jvp)) and "Unfused" in explained(grad, steps=3)
+    assert "Unfused" in explained(of(jvp, jvp)) and "Unfused" in explained(jvp, steps=3)
 
 
 def test_grad_runs_the_built_in_kernels_and_nothing_else(monkeypatch):
