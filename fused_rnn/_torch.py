@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -63,11 +64,16 @@ def is_eager() -> bool:
     return not (is_compiling() or is_transformed() or is_tracing())
 
 
+@cache
+def _kind_of(key: Any) -> str:
+    return key.name.lower()  # pybind11 searches for a name
+
+
 def transforms() -> list[str]:
     """Those at work, outermost first: "duals" for plain forward-mode AD, "vmap", "grad", "jvp" and so on."""
     if not _can_ask or _interpreter_stack is None:
         return ["unknown"] if is_transformed() else []
-    kinds = [level.key().name.lower() for level in _interpreter_stack() or ()]
+    kinds = [_kind_of(level.key()) for level in _interpreter_stack() or ()]
     return ["duals", *kinds] if forward_ad._current_level >= 0 and "jvp" not in kinds else kinds
 
 

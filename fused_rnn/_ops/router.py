@@ -44,9 +44,9 @@ def choose_route(call: Call, in_dispatcher: bool = False) -> Engine:
 def _route_under_transforms(call: Call, in_dispatcher: bool) -> Engine:
     if is_compiling() or get_ident() in taping_threads:
         return run_reference
-    if vmap.stays_fused(call):
-        return run_op
     kinds = _torch.transforms()
+    if set(kinds) == {"vmap"} and vmap.stays_fused(call):
+        return run_op
     # Inside an op's kernel, torch.func is half way through a level, and cannot take an autograd.Function.
     if in_dispatcher and kinds != ["duals"]:
         return run_reference

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
 from .._export.standard import why_no_kernels
 from .._scan.layers import repays_fusing
 from . import axes
@@ -18,9 +17,7 @@ ROW_AXES = {"input": -2, "dropout_mask": -2, "lengths": -1, "reset": -1}
 
 
 def stays_fused(call: Call) -> bool:
-    """Whether vmap alone is at work, and on a call that `map_forward` runs well."""
-    if torch.compiler.is_compiling() or set(_torch.transforms()) != {"vmap"}:
-        return False
+    """Whether `map_forward` runs the call well, where vmap alone is at work."""
     if why_no_kernels(call.input.device) or not _can_fold(call):
         return False
     # Stacked weights take a call each, which a single step does not repay.
