@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_map
 
 import fused_rnn
 from fused_rnn import reference
-from fused_rnn._ops import router
+from fused_rnn._ops import kernels, router
 from fused_rnn._ops.schema import SINGLE_STEP
 from fused_rnn._scan import autograd, layers
 
@@ -456,6 +456,28 @@ def test_grad_runs_the_built_in_kernels_and_nothing_else(monkeypatch):
         grad(f, leaves(p))
         on_vjp(lambda pull, cotangents: pull(cotangents))(f, p)
     assert len(runs) == 2
+
+
+@pytest.mark.parametrize("by_sample", [False, True])
+def test_a_module_s_own_parameters_are_constants_to_grad_and_not_to_autograd(by_sample, monkeypatch):
+    (ours, theirs), input = pair("GRU", **DOUBLE), example("GRU", **DOUBLE)
+    asked, backward = [], kernels.backward
+    monkeypatch.setattr(kernels, "backward", lambda *given: asked.append(given[-1]) or backward(*given))
+
+    def slope_of(layer):
+        return func.grad(lambda x: loss_of(layer(x)))
+
+    slopes = [
+        (func.vmap(slope_of(ours), 1, 1) if by_sample else slope_of(ours))(input),
+        slope_of(theirs)(input),
+    ]
+    assert asked == [[True] + [False] * 6]
+    assert_same(
+        *(
+            torch.autograd.grad(squares(s), list(m.parameters()))
+            for s, m in zip(slopes, (ours, theirs), strict=True)
+        )
+    )
 
 
 @pytest.mark.parametrize("transform", ["grad", "jvp", "per sample"])
