@@ -12,7 +12,7 @@ from .. import _torch
 from .._export.onnx import is_onnx_export
 from .._export.standard import run_standard_operators, why_no_kernels
 from .._native import _C
-from .._scan.layers import repays_fusing, run_through_scan
+from .._scan.layers import can_fuse, repays_fusing, run_through_scan
 from .._scan.tape import taping_threads
 from .._torch import cpu_rnn_precision, is_transformed
 from ..reference import _run_checked as run_reference
@@ -21,7 +21,7 @@ from .autograd import run_kernels
 from .call import Call, Engine
 from .checks import check_call
 from .dtypes import CPU_PRECISIONS, reconcile_state, under_autocast, with_precision
-from .grad import run_under_grad
+from .grad import run_by_sample, run_under_grad
 from .kernels import forward_op
 from .packed import PackedWeight
 from .quantized import run_quantized
@@ -44,12 +44,17 @@ def choose_route(call: Call, in_dispatcher: bool = False) -> Engine:
 def _route_under_transforms(call: Call, in_dispatcher: bool) -> Engine:
     if is_compiling() or get_ident() in taping_threads:
         return run_reference
-    if vmap.stays_fused(call):
+    kinds = _torch.transforms()
+    if set(kinds) == {"vmap"} and vmap.stays_fused(call):
         return run_op
     # Inside an op's kernel, torch.func is half way through a level, and cannot take an autograd.Function.
-    if in_dispatcher or not repays_fusing(call):
+    if in_dispatcher and kinds != ["duals"]:
         return run_reference
-    return run_under_grad if _torch.transforms() == ["grad"] else run_through_scan
+    if kinds == ["grad"] and can_fuse(call):
+        return run_under_grad
+    if kinds == ["vmap", "grad"] and can_fuse(call) and vmap.has_a_row_to_a_sample(call):
+        return run_by_sample
+    return run_through_scan if repays_fusing(call) else run_reference
 
 
 def run_op(call: Call) -> Sequence[Tensor]:

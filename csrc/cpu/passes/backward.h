@@ -34,6 +34,7 @@ class BackwardWorker : private Worker {
   Chunk chunk_before(int64_t end, int64_t floor, int64_t stride) const;
   Block records_at(int64_t t, int64_t replayed_token) const;
   void retreat(int64_t step, int64_t rows, int64_t token, const Block& records);
+  void retreat_first_stage(const Stage& u, const Stage& d, int64_t rows) const;
   void retreat_second_stage(const Stage& u, Stage& d, int64_t rows, int64_t token, const Block& records);
   void publish_gates(const Stage& d, int64_t rows, int64_t token, const Block& records);
   void publish_gates(const Block& chunk, const Block& own, int begin, int end, int64_t rows) const;
@@ -46,7 +47,12 @@ class BackwardWorker : private Worker {
   template <class Source>
   void gather_operand(const Chunk& chunk, int64_t first_step, int64_t width, const Rows& mask, Source source);
   void add_matrix_gradient(Weight which, int64_t first_row, int64_t rows, const Block& adjoints);
-  void add_vector_gradients();
+  int64_t find_tokens_of(int64_t row) const;
+  void add_product(Weight which, int64_t block_row, Range own, const Block& adjoints, const Block& operand,
+                   int64_t tokens);
+  void add_vector_gradients(int64_t row);
+  Block gradient_of(int which, int64_t row, int64_t length, DType dtype) const;
+  int64_t rows_apart() const { return gradients_.by_row ? rows_ : 1; }
   void clear_sums() const;
 
   const LayerGradients& gradients_;
@@ -64,8 +70,9 @@ class BackwardWorker : private Worker {
   Block d_unprojected_, d_link_, d_masked_;
   Block d_a_, d_e_, d_projected_;  // shared operands, with a row for each token of the chunk
   Block own_d_a_, own_d_e_;        // this slice as reals, where those cannot take it directly
-  Block sums_[kWeightCount];       // what has yet to be added to the vectors' gradients
-  Stage stage_, adjoint_;          // a step changes only what moves with time
+  Block
+      sums_[kWeightCount];  // what has yet to be added to the vectors' gradients. Rows coincide unless by row
+  Stage stage_, adjoint_;   // a step changes only what moves with time
   Lookahead lookahead_;
   Timeline d_input_, d_output_, d_history_[kMostStates];
   Rows h_mask_;
@@ -74,6 +81,10 @@ class BackwardWorker : private Worker {
   Matrix input_weights_, operand_matrix_;
   Block d_x_, operand_rows_, gradient_strip_;
   int64_t operand_tokens_ = 0, operand_width_ = 0;
+  Range operand_steps_;
+  // By row: where one row's tokens lie among the operand's, and those tokens brought together.
+  int64_t* row_tokens_ = nullptr;
+  Block row_adjoints_, row_operand_;
   char* adjoint_panel_ = nullptr;
   const Int16Gradient* int16_gradient_ = nullptr;
 };

@@ -18,6 +18,12 @@ void BackwardWorker::allocate_chunk_buffers(Arena& arena) {
 
   int64_t widest = std::max(spec_.input_size, hidden);
   operand_rows_ = arena.rows(tokens, 1, widest, operand_);
+  if (gradients_.by_row) {
+    const int64_t longest = std::min(tokens, sequence_.steps);
+    row_tokens_ = arena.allocate<int64_t>(longest);
+    row_adjoints_ = arena.rows(longest + 1, traits_.gates, hidden, operand_);
+    row_operand_ = arena.rows(longest, 1, widest, operand_);
+  }
   if (gradients_.like_weights && (is_transposed(kWeightIh) || is_transposed(kWeightHh)))
     widest = std::max(widest, traits_.gates * hidden);
   if (team_targets_->narrow_matrices) gradient_strip_ = arena.rows(kStripRows, 1, widest, real_);
@@ -36,7 +42,9 @@ void BackwardWorker::allocate_chunk_buffers(Arena& arena) {
     const WeightShape shape = weight_shape(spec_, traits_, which);
     const bool summed = which == kBiasHh ? traits_.separate_e : which == kBiasIh || shape.rows > 0;
     if (shape.is_matrix || !summed) continue;
-    sums_[which] = arena.rows(1, shape.columns / hidden, round_up(units_.size, products_.lanes), real_);
+    sums_[which] = arena.rows(gradients_.by_row ? job_.plan.block_rows : 1, shape.columns / hidden,
+                              round_up(units_.size, products_.lanes), real_);
+    if (!gradients_.by_row) sums_[which].row_stride = 0;
     // A norm may take adjacent gates as one run. It adds zeros past the end of a run.
     if (which == kGainIh || which == kGainHh) sums_[which].gate_stride = units_.size * size_of(real_);
   }
@@ -71,7 +79,7 @@ void BackwardWorker::finish_chunk(const Chunk& chunk) {
     gather_operand(chunk, chunk.begin, hidden, {}, recorded(record.unprojected));
     add_matrix_gradient(kWeightHr, 0, outputs, d_projected_);
   }
-  add_vector_gradients();
+  for (int64_t row = 0; row < rows_apart(); ++row) add_vector_gradients(row);
   first_chunk_ = false;
 }
 
@@ -97,7 +105,7 @@ template <class Source>
 void BackwardWorker::gather_operand(const Chunk& chunk, int64_t first_step, int64_t width, const Rows& mask,
                                     Source source) {
   const int64_t first_record = chunk.first_record + tokens_in(chunk.begin, first_step);
-  operand_tokens_ = 0, operand_width_ = width;
+  operand_tokens_ = 0, operand_width_ = width, operand_steps_ = {first_step, chunk.end - first_step};
   for (int64_t step = first_step; step < chunk.end; ++step) {
     const int64_t t = time(step), rows = alive(t);
     copy_masked(operand_rows_.from_row(operand_tokens_), source(t, first_record + operand_tokens_), mask,
@@ -106,26 +114,57 @@ void BackwardWorker::gather_operand(const Chunk& chunk, int64_t first_step, int6
   }
 }
 
-// This slice's part of `rows` rows of the gradient: their adjoints, transposed, times the operand. For a
-// transposed gradient the two change places.
+// This slice's part of `rows` rows of the gradient.
 void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_t rows,
                                          const Block& adjoints) {
-  const Range own = split(rows, slices_, seat_.slice, kSliceUnits);
+  Range own = split(rows, slices_, seat_.slice, kSliceUnits);
+  own.begin += first_row;
   if (own.size == 0) return;
+  if (!gradients_.by_row) return add_product(which, 0, own, adjoints, operand_rows_, operand_tokens_);
+  for (int64_t row = 0; row < rows_; ++row) {
+    const int64_t tokens = find_tokens_of(row);
+    copy(row_adjoints_.from_unit(own.begin), Rows(adjoints.from_unit(own.begin), row_tokens_), tokens,
+         own.size);
+    copy(row_operand_, Rows(operand_rows_, row_tokens_), tokens, operand_width_);
+    if (tokens > 0 || first_chunk_) add_product(which, row, own, row_adjoints_, row_operand_, tokens);
+  }
+}
+
+// Fills row_tokens_, and returns their number.
+int64_t BackwardWorker::find_tokens_of(int64_t row) const {
+  int64_t count = 0;
+  for (int64_t step = 0, token = 0; step < operand_steps_.size; ++step) {
+    const int64_t rows = alive(time(operand_steps_.begin + step));
+    if (row < rows) row_tokens_[count++] = token + row;
+    token += rows;
+  }
+  return count;
+}
+
+// Absent where it is not wanted. `row` is one of the block's, and counts only by row.
+Block BackwardWorker::gradient_of(int which, int64_t row, int64_t length, DType dtype) const {
+  const Block first{static_cast<char*>(targets_->weights[which]), length * size_of(dtype), 0, dtype};
+  return gradients_.by_row ? first.from_unit(batch_row(row) * weight_shape(spec_, traits_, which).size())
+                           : first;
+}
+
+// The gradient's rows `own`: their adjoints, transposed, times the operand. For a transposed gradient the two
+// change places.
+void BackwardWorker::add_product(Weight which, int64_t block_row, Range own, const Block& adjoints,
+                                 const Block& operand, int64_t tokens) {
   const bool swapped = gradients_.like_weights && is_transposed(which);
-  const int64_t first = first_row + own.begin;
-  const DType dtype = gradient_strip_ ? spec_.dtype : real_;
+  const int64_t first = own.begin;
   const int64_t length = swapped ? weight_shape(spec_, traits_, which).rows : operand_width_;
-  const Block gradient{static_cast<char*>(targets_->weights[which]), length * size_of(dtype), 0, dtype};
-  const Block right = swapped ? adjoints.from_unit(first) : operand_rows_;
+  const Block gradient = gradient_of(which, block_row, length, gradient_strip_ ? spec_.dtype : real_);
+  const Block right = swapped ? adjoints.from_unit(first) : operand;
   const Product whole{.c = swapped ? gradient.from_unit(first) : gradient.from_row(first),
-                      .a = swapped ? operand_rows_ : adjoints.from_unit(first),
+                      .a = swapped ? operand : adjoints.from_unit(first),
                       .rows = swapped ? operand_width_ : own.size,
                       .columns = swapped ? own.size : operand_width_,
-                      .depth = operand_tokens_,
+                      .depth = tokens,
                       .accumulate = !first_chunk_,
                       .a_transposed = true};
-  if (treatment_of(which).integers && operand_tokens_ >= Int16Gradient::kFewestTokens)
+  if (treatment_of(which).integers && tokens >= Int16Gradient::kFewestTokens)
     return int16_gradient_->multiply(whole, right, swapped);
 
   operand_matrix_.bind(right, {whole.depth, whole.columns});
@@ -136,7 +175,7 @@ void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_
     part.c = gradient_strip_ ? gradient_strip_ : whole.c.from_row(row);
     part.a = whole.a.from_unit(row);
     if (adjoint_panel_) {  // the tokens are the depth here, so they must be paired
-      products_.pack(adjoint_panel_, part.a, operand_tokens_, count, kAdjointPanelColumns);
+      products_.pack(adjoint_panel_, part.a, tokens, count, kAdjointPanelColumns);
       part.a = {adjoint_panel_, round_up(count, products_.lanes) * size_of(real_)};
     }
     operand_matrix_.multiply(std::move(part));
@@ -144,11 +183,10 @@ void BackwardWorker::add_matrix_gradient(Weight which, int64_t first_row, int64_
   }
 }
 
-void BackwardWorker::add_vector_gradients() {
+void BackwardWorker::add_vector_gradients(int64_t row) {
   const int64_t hidden = spec_.hidden_size;
   const auto gradient = [&](int which) {
-    return Block{static_cast<char*>(targets_->weights[which]), hidden * size_of(real_), 0, real_}.from_unit(
-        units_.begin);
+    return gradient_of(which, row, hidden, real_).from_unit(units_.begin);
   };
   for (int which = 0; which < kWeightCount; ++which) {
     // Where d.e is d.a, one sum serves both biases.
@@ -156,13 +194,17 @@ void BackwardWorker::add_vector_gradients() {
     const Block total = targets_->weights[which] ? gradient(which) : twin;
     if (!sums_[which] || !total) continue;
     const int64_t gates = weight_shape(spec_, traits_, which).columns / hidden;
-    lanes_.drain(total, sums_[which].gates_as_rows(), first_chunk_, gates, units_.size);
+    lanes_.drain(total, sums_[which].from_row(row).gates_as_rows(), first_chunk_, gates, units_.size);
     copy(twin, total, gates, units_.size);
   }
 }
 
 void BackwardWorker::clear_sums() const {
-  for (const Block& sums : sums_) copy(sums, {}, 1, sums.row_stride / size_of(real_));
+  for (int which = 0; which < kWeightCount; ++which) {
+    if (!sums_[which]) continue;
+    const int64_t gates = weight_shape(spec_, traits_, which).columns / spec_.hidden_size;
+    copy(sums_[which], {}, rows_apart(), gates * round_up(units_.size, products_.lanes));
+  }
 }
 
 }  // namespace fused_rnn::cpu
