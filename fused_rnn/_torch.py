@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -76,19 +75,6 @@ def transforms() -> list[str]:
     kinds = [_kind_of(level.key()) for level in _interpreter_stack() or ()]
     return ["duals", *kinds] if forward_ad._current_level >= 0 and "jvp" not in kinds else kinds
 
-
-_level_tools = {
-    "stack": _interpreter_stack,
-    "as_level": _private("_functorch.pyfunctorch.coerce_cinterpreter"),
-    "one_level_function": _private("autograd.function._SingleLevelFunction"),
-    "allow_one_level": _private("_functorch.utils.enable_single_level_autograd_function"),
-    "unwrap_dead": _private("_C._functorch.unwrap_if_dead"),
-    "unwrap_grad": _private("_C._functorch._unwrap_for_grad"),
-    "wrap_grad": _private("_C._functorch._wrap_for_grad"),
-    "unwrap_mapped": _private("_C._functorch._unwrap_batched"),
-    "wrap_mapped": _private("_C._functorch._add_batch_dim"),
-}
-FUNCTORCH: Any = None if None in _level_tools.values() else SimpleNamespace(**_level_tools)
 
 # Each of these may say yes in error.
 may_autocast: Callable[[], bool] = _private("_C._is_any_autocast_enabled", lambda: True)

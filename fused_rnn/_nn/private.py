@@ -5,11 +5,10 @@ Opacus's two hooks to itself, calls them with a stand-in that only has the batch
 question for the per-sample gradients. On the CPU, the kernels' backward pass has left those.
 """
 
-import sys
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -23,7 +22,6 @@ from .._ops.call import Call, Engine
 from .._ops.per_sample import backward_by_row, rerun_by_row
 
 _SAMPLER = "ft_compute_sample_grad"  # what Opacus calls for a class that it does not know
-_RUNNING_SUM = "_current_grad_sample"  # on a parameter: where Opacus adds up what a batch's calls give
 
 
 class KeepsOpacusHooks(nn.Module):
@@ -131,8 +129,6 @@ class PrivateEngine:
             weights = compress(own.call.weights, own.needs)
             for weight, gradient in zip(weights, self._by_sample(own, scales), strict=True):
                 found[weight] = found[weight] + gradient if weight in found else gradient
-        if all(own.by_row for own in self.passes) and len(scales) == getattr(self.module, "max_batch_len", 0):
-            found = {weight: _hand_over(weight, gradient) for weight, gradient in found.items()}
         return [found.get(parameter) for parameter in parameters]
 
     def _by_sample(self, own: _Pass, scales: Tensor) -> Sequence[Tensor]:
@@ -145,28 +141,6 @@ class PrivateEngine:
         if scale != 1:
             found = [gradient.mul_(scale) for gradient in found]
         return [gradient.to(own.call.weights[0].dtype) for gradient in found]
-
-
-def _hand_over(weight: Tensor, gradient: Tensor) -> Tensor:
-    """Returns what Opacus has yet to add. Its copy of the first addend would cost as much as computing it."""
-    if hasattr(weight, _RUNNING_SUM) or not _adds_to_running_sum():
-        return gradient
-    setattr(weight, _RUNNING_SUM, gradient)
-    return gradient[:0]
-
-
-@cache
-def _adds_to_running_sum() -> bool:
-    """That name is Opacus's own, so it is tried before it is trusted."""
-    parameter, ones = nn.Parameter(torch.zeros(1, device="cpu")), torch.ones(2, 1, device="cpu")
-    setattr(parameter, _RUNNING_SUM, total := ones.clone())
-    try:
-        add = sys.modules["opacus.grad_sample.grad_sample_module"].create_or_accumulate_grad_sample
-        for addend in (ones[:0], ones):
-            add(param=parameter, grad_sample=addend, max_batch_len=2)
-    except (KeyError, AttributeError, TypeError, RuntimeError):
-        return False
-    return total.equal(2 * ones)
 
 
 class _Joining(torch.autograd.Function):

@@ -18,9 +18,8 @@ from . import axes, kernels, vmap
 from .autograd import in_op_slots
 from .call import FIRST_WEIGHT, Call
 from .dtypes import under_autocast
-from .levels import apply_by_level
 from .schema import BY_ROW, SAVE
-from .transforms import rules_apply
+from .transforms import apply, rules_apply
 
 _Tensors = Sequence[Any]  # None for what is absent
 _MARKS = Call._fields[Call._fields.index("batch_sizes") : Call._fields.index("zoneout")]
@@ -41,7 +40,7 @@ def _run(call: Call) -> Sequence[Tensor]:
     copies = [None if mark is None else mark.clone() for mark in marks]  # against edits
     slots: list[Any] = [*call.operands(), *copies]
     form = _Form(call.cell, call.flags, call.zoneout, [slot is not None for slot in slots])
-    return apply_by_level(_Forward, form, *compress(slots, form.present))
+    return apply(_Forward, form, *compress(slots, form.present))
 
 
 @dataclass
@@ -90,7 +89,7 @@ class _Forward(torch.autograd.Function):
         # The kernels serve no vmap but the one that the forward pass was under.
         others = [kind for kind in _torch.transforms() if kind != "grad"]
         if others == (["vmap"] if ctx.is_mapped else []) and rules_apply(incoming):
-            return None, *_in_places(apply_by_level(_Backward, gradients, saved, *given), needs)
+            return None, *_in_places(apply(_Backward, gradients, saved, *given), needs)
         return None, *_in_places(gradients.by_equations(*given), needs)
 
 
@@ -157,7 +156,7 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: _Tensors, each: _Gradients, *tensors: Tensor) -> Any:
         mapped = _MappedGradients(each, tuple(in_dims[2:]), info.batch_size)
-        found = tuple(apply_by_level(_Backward, mapped, *tensors))
+        found = tuple(apply(_Backward, mapped, *tensors))
         return found, (0,) * len(found)
 
     @staticmethod

@@ -160,14 +160,6 @@ def test_a_backward_pass_that_keeps_its_graph_runs_the_layer_again():
     assert_same([parameter.grad_sample for parameter in layer.parameters()], expected)
 
 
-def test_an_opacus_that_sums_under_another_name(monkeypatch):
-    assert private._adds_to_running_sum()
-    monkeypatch.setattr(private, "_RUNNING_SUM", "renamed")
-    monkeypatch.setattr(private, "_adds_to_running_sum", private._adds_to_running_sum.__wrapped__)
-    input = torch.randn(STEPS, BATCH, INPUTS)
-    assert_per_sample(build(fused_rnn, "GRU"), lambda m: losses(m(input)))
-
-
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
