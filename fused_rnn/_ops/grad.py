@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._scan.layers import run_differentiably
+from .._scan.layers import can_fuse, repays_fusing, run_differentiably
 from . import axes, kernels, vmap
 from .autograd import in_op_slots
 from .call import FIRST_WEIGHT, Call
@@ -23,6 +23,11 @@ from .transforms import apply, rules_apply
 
 _Tensors = Sequence[Any]  # None for what is absent
 _MARKS = Call._fields[Call._fields.index("batch_sizes") : Call._fields.index("zoneout")]
+_FEWEST_WEIGHTS = 2**15  # in W_hh. Below that, the reference is through with a few steps before torch.func is
+
+
+def repays_a_function(call: Call) -> bool:
+    return repays_fusing(call) or (can_fuse(call) and call.weights[1].numel() >= _FEWEST_WEIGHTS)
 
 
 def run_under_grad(call: Call) -> Sequence[Tensor]:

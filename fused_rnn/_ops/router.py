@@ -12,7 +12,7 @@ from .. import _torch
 from .._export.onnx import is_onnx_export
 from .._export.standard import run_standard_operators, why_no_kernels
 from .._native import _C
-from .._scan.layers import can_fuse, repays_fusing, run_through_scan
+from .._scan.layers import repays_fusing, run_through_scan
 from .._scan.tape import taping_threads
 from .._torch import cpu_rnn_precision, is_transformed
 from ..reference import _run_checked as run_reference
@@ -21,7 +21,7 @@ from .autograd import run_kernels
 from .call import Call, Engine
 from .checks import check_call
 from .dtypes import CPU_PRECISIONS, reconcile_state, under_autocast, with_precision
-from .grad import run_by_sample, run_under_grad
+from .grad import repays_a_function, run_by_sample, run_under_grad
 from .kernels import forward_op
 from .packed import PackedWeight
 from .quantized import run_quantized
@@ -50,9 +50,9 @@ def _route_under_transforms(call: Call, in_dispatcher: bool) -> Engine:
     # Inside an op's kernel, torch.func is half way through a level, and cannot take an autograd.Function.
     if in_dispatcher and kinds != ["duals"]:
         return run_reference
-    if kinds == ["grad"] and can_fuse(call):
+    if kinds == ["grad"] and repays_a_function(call):
         return run_under_grad
-    if kinds == ["vmap", "grad"] and can_fuse(call) and vmap.has_a_row_to_a_sample(call):
+    if kinds == ["vmap", "grad"] and repays_a_function(call) and vmap.has_a_row_to_a_sample(call):
         return run_by_sample
     return run_through_scan if repays_fusing(call) else run_reference
 

@@ -313,7 +313,8 @@ def test_compositions_with_a_row_to_a_sample(transform):
     "transform", ["grad", "grad, then backward", "per sample", "per sample, then backward"]
 )
 @pytest.mark.parametrize("is_batched", [False, True])
-def test_a_single_step_runs_the_built_in_kernels(name, transform, is_batched):
+def test_a_wide_single_step_runs_the_built_in_kernels(name, transform, is_batched, monkeypatch):
+    monkeypatch.setattr("fused_rnn._ops.grad._FEWEST_WEIGHTS", 0)
     input = example(name, 1, 1, **DOUBLE)
     f, p = as_function(build(fused_rnn, name, **DOUBLE), input if is_batched else input.squeeze(-2))
     with kernel_runs() as runs:
@@ -446,7 +447,7 @@ def test_explain_names_the_route():
         return said[0]
 
     assert "threads" in explained(grad) and "through scan" in explained(jvp)
-    assert "Unfused" in explained(of(jvp, jvp)) and "Unfused" in explained(jvp, steps=3)
+    assert "Unfused" in explained(of(jvp, jvp)) and "Unfused" in explained(grad, steps=3)
 
 
 def test_grad_runs_the_built_in_kernels_and_nothing_else(monkeypatch):
