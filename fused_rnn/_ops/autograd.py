@@ -75,6 +75,7 @@ class FusedStack(torch.autograd.Function):
             saved, exact = take_apart(call, saved[0])
         ctx.settings = cell, flags, dtype, exact, (batch_sizes, lengths, reset, *noise)
         ctx.waiting = None
+        ctx.run_backward = kernels.backward  # private training puts its own here
         ctx.save_for_backward(*operands, *saved)
         ctx.set_materialize_grads(False)
         return tuple(results)
@@ -99,7 +100,7 @@ class FusedStack(torch.autograd.Function):
             gradients = iter(_gradients_by_equations(ctx, call, dtype, incoming, needs))
         else:
             whole = saved[0] if exact is None else put_together(call, Parts(list(saved), exact))
-            gradients = iter(kernels.backward(call, dtype, whole, in_op_slots(call, incoming), needs))
+            gradients = iter(ctx.run_backward(call, dtype, whole, in_op_slots(call, incoming), needs))
         return None, None, *[next(gradients) if need else None for need in needs]
 
 
@@ -139,7 +140,7 @@ def _gradients_by_equations(
     if not used:
         return [None] * len(wanted)
     outputs, gradients = zip(*used, strict=True)
-    if create_graph and is_fusable and repays_fusing(call):
+    if create_graph and is_fusable and ctx.run_backward is kernels.backward and repays_fusing(call):
         gradients = offer_rerun(ctx, given, results, gradients)
     return torch.autograd.grad(outputs, wanted, gradients, create_graph=create_graph, materialize_grads=True)
 
