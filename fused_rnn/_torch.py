@@ -83,15 +83,6 @@ _dispatch_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
 _top_hooks = _private("_C._autograd._top_saved_tensors_default_hooks", lambda _: (_private,))
 
 
-# Gives the number of the one that is running. It may be None.
-backward_pass: Any = _private("_C._current_graph_task_id")
-
-
-def postpone(node: Any) -> None:
-    """Among the nodes that are ready, autograd should run this one last."""
-    getattr(node, "_set_sequence_nr", lambda number: None)(0)
-
-
 def is_watched(input: Any) -> bool:
     """A mode, a subclass or the profiler may want to see the ops that run."""
     is_profiled = getattr(profiler, "_is_profiler_enabled", True)

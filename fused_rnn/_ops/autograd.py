@@ -8,14 +8,13 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from .. import _torch, reference
-from .._scan.layers import repays_fusing, run_differentiably
+from .._scan.layers import run_differentiably
 from .._torch import may_autocast
 from . import axes, kernels
 from .asked import asked_for
 from .call import FIRST_WEIGHT, Call, in_slots
 from .checks import autocast_dtype, check_call, check_storage, have_storage, holds_values
 from .dtypes import autocast
-from .handover import has_handed_over, offer_rerun
 from .saved import Parts, put_together, take_apart
 from .schema import CELLS, SAVE, SINGLE_STEP
 from .transforms import rules_apply
@@ -74,7 +73,6 @@ class FusedStack(torch.autograd.Function):
         if _torch.hooks_may_alter_saved_tensors() and holds_values(saved[0]):
             saved, exact = take_apart(call, saved[0])
         ctx.settings = cell, flags, dtype, exact, (batch_sizes, lengths, reset, *noise)
-        ctx.waiting = None
         ctx.run_backward = kernels.backward  # private training puts its own here
         ctx.save_for_backward(*operands, *saved)
         ctx.set_materialize_grads(False)
@@ -89,15 +87,13 @@ class FusedStack(torch.autograd.Function):
         call = Call(tensors[0], weights, cell, flags | SAVE, tensors[1:FIRST_WEIGHT], *sequence)
         if flags & SAVE:
             incoming = incoming[:-1]
-        if ctx.waiting and has_handed_over(ctx.waiting, incoming):
-            return (None,) * (2 + len(needs))
         by_equations = _must_be_differentiable(incoming)
         if (by_equations or _is_worth_asking(call)) and holds_values(call.input):
             needs = asked_for(ctx, needs, [i for i, t in enumerate(call.operands()) if t is not None])
             if not any(needs):
                 return (None,) * (2 + len(needs))
         if by_equations:
-            gradients = iter(_gradients_by_equations(ctx, call, dtype, incoming, needs))
+            gradients = iter(_gradients_by_equations(call, dtype, incoming, needs))
         else:
             whole = saved[0] if exact is None else put_together(call, Parts(list(saved), exact))
             gradients = iter(ctx.run_backward(call, dtype, whole, in_op_slots(call, incoming), needs))
@@ -123,7 +119,7 @@ def _must_be_differentiable(incoming: Sequence[Tensor | None]) -> bool:
 
 
 def _gradients_by_equations(
-    ctx: Any, call: Call, dtype: torch.dtype | None, incoming: Sequence[Tensor | None], needs: Sequence[bool]
+    call: Call, dtype: torch.dtype | None, incoming: Sequence[Tensor | None], needs: Sequence[bool]
 ) -> Sequence[Tensor | None]:
     create_graph, given = is_grad_enabled(), call.operands()
     with torch.enable_grad():
@@ -140,8 +136,6 @@ def _gradients_by_equations(
     if not used:
         return [None] * len(wanted)
     outputs, gradients = zip(*used, strict=True)
-    if create_graph and is_fusable and ctx.run_backward is kernels.backward and repays_fusing(call):
-        gradients = offer_rerun(ctx, given, results, gradients)
     return torch.autograd.grad(outputs, wanted, gradients, create_graph=create_graph, materialize_grads=True)
 
 

@@ -7,8 +7,6 @@ from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
 import fused_rnn
-from fused_rnn import _torch
-from fused_rnn._ops import kernels
 from fused_rnn._scan.autograd import Kernel
 
 
@@ -18,7 +16,7 @@ def penalty(loss, *leaves):
 
 @pytest.mark.parametrize("name", ["RNN", "GRU", "LSTM"])
 def test_a_penalty_s_products(name, monkeypatch):
-    """The rerun has 2, the slope 2, the slope's adjoint 4 and the rerun's 3. The kernels' has none."""
+    """The rerun has 2, the slope 2, the slope's adjoint 4 and the rerun's 3."""
     layer, x = getattr(fused_rnn, name)(3, 4), torch.randn(6, 2, 3, requires_grad=True)
     counts, run = [], Kernel.run
 
@@ -27,10 +25,8 @@ def test_a_penalty_s_products(name, monkeypatch):
         return run(kernel, *arguments)
 
     monkeypatch.setattr(Kernel, "run", counted)
-    monkeypatch.setattr(kernels, "backward", None)
     monkeypatch.setattr("fused_rnn._scan.autograd._WORTH_ASKING", 0)
-    input = x.clone()  # or the layer might be a process's first node, which nothing can follow
-    grad(penalty(layer(input)[0].square().sum(), x), list(layer.parameters()))
+    grad(penalty(layer(x.clone())[0].square().sum(), x), list(layer.parameters()))
     assert counts == [2, 2, 4, 3]
 
 
@@ -103,10 +99,7 @@ def results_of(library, use, name="LSTM", **options):
     [{}, {"name": "GRU", "num_layers": 2, "bidirectional": True, "batch_first": True}],
     ids=["1", "4"],
 )
-@pytest.mark.parametrize("is_postponed", [True, False])
-def test_against_torch_nn(use, options, is_postponed, monkeypatch):
-    if not is_postponed:  # the order in which autograd runs its nodes must not matter
-        monkeypatch.setattr(_torch, "postpone", lambda node: None)
+def test_against_torch_nn(use, options):
     torch.testing.assert_close(results_of(fused_rnn, use, **options), results_of(nn, use, **options))
 
 
