@@ -10,7 +10,7 @@ from ._nn.explain import explain
 from ._nn.layers import GRU, LSTM, RNN
 from ._nn.quantize import quantize
 from ._nn.stream import Stream
-from ._ops import registration as _registration  # noqa: F401
+from ._routes import registration as _registration  # noqa: F401
 from ._scan.scan import block_linear, scan
 
 __version__ = "0.1.0"

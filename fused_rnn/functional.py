@@ -13,8 +13,9 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ._ops import explicit, router
+from ._ops import explicit
 from ._ops.explicit import Input, Options, Weights
+from ._routes import router
 
 __all__ = ["gru", "lstm", "rnn"]
 

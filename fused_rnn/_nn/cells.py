@@ -12,8 +12,8 @@ from .._ops import schema
 from .._ops.call import Call
 from .._ops.frontend import split_state, without_none
 from .._ops.options import gru_cell
-from .._ops.router import run
 from .._ops.schema import CELL_NUMBERS
+from .._routes.router import run
 from .._scan.layers import run_with_activations
 from .._torch import read_weights
 from .base import Activation, Device, FusedModule

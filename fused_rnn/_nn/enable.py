@@ -1,7 +1,7 @@
 """enable and disable: our kernels behind torch's own recurrent ops, for code that builds its layers itself.
 
 Every torch.nn layer and cell, scripted or not, ends in one of twelve ops. While the switch is on, the
-dispatcher hands those to `_ops/aten.py`.
+dispatcher hands those to `_routes/aten.py`.
 """
 
 import itertools
@@ -13,7 +13,7 @@ import torch
 
 from .. import _torch
 from .._export.standard import why_no_kernels
-from .._ops import aten
+from .._routes import aten
 
 _lock = threading.RLock()
 _holds: set["Hold"] = set()  # the switch is on while there is one

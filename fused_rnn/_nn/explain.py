@@ -10,12 +10,12 @@ from .. import _cuda_backend
 from .._export.standard import run_standard_operators, why_no_kernels
 from .._native import _C, active_instruction_set, spec_of
 from .._ops import axes, schema
-from .._ops.autograd import needs_gradient
 from .._ops.call import Call
 from .._ops.checks import check_call
 from .._ops.dtypes import under_autocast, with_precision
 from .._ops.packed import PackedWeight
-from .._ops.router import choose_route, run_reference
+from .._routes.autograd import needs_gradient
+from .._routes.router import choose_route, run_reference
 from .._scan.explain import explain_scan
 from .._scan.layers import run_through_scan
 from .snapshot import describe

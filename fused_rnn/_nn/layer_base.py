@@ -11,8 +11,8 @@ from .._export.standard import why_no_kernels
 from .._ops import axes, schema
 from .._ops.frontend import Lengths, State, join_state, run_layers, split_state
 from .._ops.noise import Noise
-from .._ops.router import run
 from .._ops.schema import BATCH_FIRST, RETURN_STATES
+from .._routes.router import run
 from .._scan.layers import run_with_activations
 from .._torch import FlatWeights
 from .base import FusedModule

@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._ops import axes
 from .._ops.call import Call, Engine
-from .._ops.per_sample import backward_by_row, rerun_by_row
+from .._routes.per_sample import backward_by_row, rerun_by_row
 
 _SAMPLER = "ft_compute_sample_grad"  # what Opacus calls for a class that it does not know
 

@@ -1,1 +1,1 @@
-"""From a call to the kernels: its description, checks, axes and masks, the router, and autograd."""
+"""A call of the ops, as every route sees it: its description, checks, axes and marks, and the two passes."""

@@ -21,12 +21,18 @@ def run_compacted(engine: Engine, call: Call) -> Sequence[Tensor]:
     return [output.gather(0, places.expand_as(output)), *state]
 
 
+def padding_of(batch_sizes: Tensor, batch: int) -> tuple[Tensor, Tensor]:
+    """For each of (T, B) places: whether packed input has a token there, and that one or the one before."""
+    live = torch.arange(batch, device="cpu") < batch_sizes.unsqueeze(1)
+    return live, (live.flatten().cumsum(0) - 1).view_as(live)
+
+
 def run_padded(engine: Engine, call: Call) -> list[Tensor]:
     """For packed input. A trace of this holds none of the example's lengths but the longest."""
     assert call.batch_sizes is not None
     device = call.input.device
-    live = torch.arange(int(call.batch_sizes[0]), device="cpu") < call.batch_sizes.unsqueeze(1)  # (T, B)
-    token_at = (live.flatten().cumsum(0) - 1).view_as(live).to(device)
-    padded = call._replace(input=call.input[token_at], batch_sizes=None, lengths=live.sum(0).to(device))
+    live, tokens = padding_of(call.batch_sizes, int(call.batch_sizes[0]))
+    input = call.input[tokens.to(device)]
+    padded = call._replace(input=input, batch_sizes=None, lengths=live.sum(0).to(device))
     output, *state = engine(padded)
     return [output[live.to(device)], *state]

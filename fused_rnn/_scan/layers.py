@@ -15,7 +15,7 @@ from .._ops.call import Call
 from .._ops.checks import check_call
 from .._ops.dtypes import reconcile_state, under_autocast
 from .._ops.explicit import Weights
-from .._ops.masking import run_padded
+from .._ops.masking import padding_of, run_padded
 from .._ops.ownership import with_copies, without_views
 from .._ops.packed import as_tensor
 from .._ops.schema import RECOMPUTE, RETURN_STATES, SINGLE_STEP
@@ -111,10 +111,9 @@ def _run_packed(
     pieces = list(x.split([sum(rows[begin:end]) for begin, end, _ in stretches]))
     for number in range(len(pieces))[:: -1 if index % call.directions() else 1]:
         begin, end, batch = stretches[number]
-        live = torch.arange(batch, device="cpu") < torch.tensor(rows[begin:end], device="cpu").unsqueeze(1)
+        live, tokens = padding_of(torch.tensor(rows[begin:end], device="cpu"), batch)
         places = live.flatten().nonzero().squeeze(1).to(x.device)
-        tokens = (live.flatten().cumsum(0) - 1).to(x.device)
-        padded = pieces[number].index_select(0, tokens).unflatten(0, live.shape)
+        padded = pieces[number].index_select(0, tokens.flatten().to(x.device)).unflatten(0, live.shape)
         marks = None if rows[end - 1] == batch else live.unsqueeze(-1).to(x.device)
         final, (output,) = direction(call, w, padded, [part[:batch] for part in state], index, marks, begin)
         state = [torch.cat([new, old[batch:]]) for new, old in zip(final, state, strict=True)]

@@ -16,7 +16,7 @@ from fused_rnn import __main__ as command
 from fused_rnn import _cuda_backend
 from fused_rnn._cuda_backend import SCHEDULES, force_schedule, verdict
 from fused_rnn._export import standard
-from fused_rnn._ops import router
+from fused_rnn._routes import router
 
 HOST = sys.modules.get("cuda_on_host")
 pytestmark = pytest.mark.skipif(not HOST, reason="needs the host build")

@@ -24,8 +24,9 @@ from torch.utils._pytree import tree_map
 
 import fused_rnn
 from fused_rnn import reference
-from fused_rnn._ops import kernels, router
+from fused_rnn._ops import kernels
 from fused_rnn._ops.schema import SINGLE_STEP
+from fused_rnn._routes import router
 from fused_rnn._scan import autograd, layers
 
 DOUBLE = {"dtype": torch.float64}
@@ -314,7 +315,7 @@ def test_compositions_with_a_row_to_a_sample(transform):
 )
 @pytest.mark.parametrize("is_batched", [False, True])
 def test_a_wide_single_step_runs_the_built_in_kernels(name, transform, is_batched, monkeypatch):
-    monkeypatch.setattr("fused_rnn._ops.grad._FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr("fused_rnn._routes.grad._FEWEST_WEIGHTS", 0)
     input = example(name, 1, 1, **DOUBLE)
     f, p = as_function(build(fused_rnn, name, **DOUBLE), input if is_batched else input.squeeze(-2))
     with kernel_runs() as runs:

@@ -34,7 +34,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fused_rnn
 from fused_rnn import _torch
-from fused_rnn._ops import aten
+from fused_rnn._routes import aten
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 STACK = {"num_layers": 2, "bidirectional": True, "batch_first": True}

@@ -7,7 +7,7 @@ import torch
 
 from fused_rnn._ops import axes, kernels
 from fused_rnn._ops.call import FIRST_WEIGHT
-from fused_rnn._ops.per_sample import backward_by_row
+from fused_rnn._routes.per_sample import backward_by_row
 
 
 def only_row(row, call, incoming):

@@ -70,9 +70,9 @@ class BackwardWorker : private Worker {
   Block d_unprojected_, d_link_, d_masked_;
   Block d_a_, d_e_, d_projected_;  // shared operands, with a row for each token of the chunk
   Block own_d_a_, own_d_e_;        // this slice as reals, where those cannot take it directly
-  Block
-      sums_[kWeightCount];  // what has yet to be added to the vectors' gradients. Rows coincide unless by row
-  Stage stage_, adjoint_;   // a step changes only what moves with time
+  // What has yet to be added to the vectors' gradients. Their rows coincide unless those are by row.
+  Block sums_[kWeightCount];
+  Stage stage_, adjoint_;  // a step changes only what moves with time
   Lookahead lookahead_;
   Timeline d_input_, d_output_, d_history_[kMostStates];
   Rows h_mask_;

@@ -5,7 +5,8 @@ import os
 import pytest
 
 from fused_rnn import _cuda_backend
-from fused_rnn._ops import kernels, saved
+from fused_rnn._ops import kernels
+from fused_rnn._routes import saved
 from fused_rnn._scan import autograd
 
 import cuda_on_host  # isort: skip  (after the package, which defines the ops)

@@ -9,12 +9,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.jit import is_tracing
 
 from .._native import _C
+from .._ops import kernels
+from .._ops.call import Call
+from .._ops.checks import autocast_dtype, check_call, check_storage, is_recorded
+from .._ops.packed import NO_GRADIENTS, as_tensor
 from .._torch import is_transformed, is_watched
-from . import kernels
 from .autograd import needs_gradient
-from .call import Call
-from .checks import autocast_dtype, check_call, check_storage, is_recorded
-from .packed import NO_GRADIENTS, as_tensor
 
 
 def run_quantized(call: Call) -> Sequence[Tensor]:

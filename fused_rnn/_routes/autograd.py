@@ -8,16 +8,16 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from .. import _torch, reference
+from .._ops import axes, kernels
+from .._ops.asked import asked_for
+from .._ops.call import FIRST_WEIGHT, Call, in_slots
+from .._ops.checks import autocast_dtype, check_call, check_storage, have_storage, holds_values
+from .._ops.dtypes import autocast
+from .._ops.schema import CELLS, SAVE, SINGLE_STEP
+from .._ops.transforms import rules_apply
 from .._scan.layers import run_differentiably
 from .._torch import may_autocast
-from . import axes, kernels
-from .asked import asked_for
-from .call import FIRST_WEIGHT, Call, in_slots
-from .checks import autocast_dtype, check_call, check_storage, have_storage, holds_values
-from .dtypes import autocast
 from .saved import Parts, put_together, take_apart
-from .schema import CELLS, SAVE, SINGLE_STEP
-from .transforms import rules_apply
 
 
 def run_kernels(call: Call) -> Sequence[Tensor]:

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from .._export.onnx import is_onnx_export
 from .._export.standard import run_standard_operators, why_no_kernels
-from . import axes, flops, vmap
+from .._ops import axes, flops
+from .._ops.call import Call, call_of_op
+from .._ops.checks import check_call
+from .._ops.dtypes import under_autocast, without_autocast
+from .._ops.kernels import backward_op, forward_op
+from .._ops.schema import BY_ROW, MOST_STATES, RETURN_STATES, SAVE, SINGLE_STEP
+from . import vmap
 from .autograd import run_kernels
-from .call import Call, call_of_op
-from .checks import check_call
-from .dtypes import under_autocast, without_autocast
-from .kernels import backward_op, forward_op
 from .router import choose_route, run_op
 from .saved import saved_bytes
-from .schema import BY_ROW, MOST_STATES, RETURN_STATES, SAVE, SINGLE_STEP
 
 
 def _forward_shapes(*arguments: Any, **named: Any) -> list[Tensor]:

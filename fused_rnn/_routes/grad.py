@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .._ops import axes, kernels
+from .._ops.call import FIRST_WEIGHT, Call
+from .._ops.dtypes import under_autocast
+from .._ops.schema import BY_ROW, SAVE
+from .._ops.transforms import apply, rules_apply
 from .._scan.layers import can_fuse, repays_fusing, run_differentiably
-from . import axes, kernels, vmap
+from . import vmap
 from .autograd import in_op_slots
-from .call import FIRST_WEIGHT, Call
-from .dtypes import under_autocast
-from .schema import BY_ROW, SAVE
-from .transforms import apply, rules_apply
 
 _Tensors = Sequence[Any]  # None for what is absent
 _MARKS = Call._fields[Call._fields.index("batch_sizes") : Call._fields.index("zoneout")]

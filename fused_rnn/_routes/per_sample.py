@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from .._ops import axes, kernels
+from .._ops.call import FIRST_WEIGHT, Call
+from .._ops.schema import BY_ROW
 from .._scan.layers import run_stack
 from ..reference import _Activations
-from . import axes, kernels
-from .call import FIRST_WEIGHT, Call
 from .grad import pull_back
-from .schema import BY_ROW
 from .vmap import ROW_AXES
 
 

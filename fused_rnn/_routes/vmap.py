@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .._export.standard import why_no_kernels
+from .._ops import axes
+from .._ops.call import Call, call_of_op
+from .._ops.kernels import forward_op
+from .._ops.schema import BATCH_FIRST, SAVE, SINGLE_STEP
 from .._scan.layers import repays_fusing
-from . import axes
-from .call import Call, call_of_op
-from .kernels import forward_op
-from .schema import BATCH_FIRST, SAVE, SINGLE_STEP
 
 ROW_AXES = {"input": -2, "dropout_mask": -2, "lengths": -1, "reset": -1}
 

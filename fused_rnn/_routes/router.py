@@ -12,18 +12,19 @@ from .. import _torch
 from .._export.onnx import is_onnx_export
 from .._export.standard import run_standard_operators, why_no_kernels
 from .._native import _C
+from .._ops import axes
+from .._ops.call import Call, Engine
+from .._ops.checks import check_call
+from .._ops.dtypes import CPU_PRECISIONS, reconcile_state, under_autocast, with_precision
+from .._ops.kernels import forward_op
+from .._ops.packed import PackedWeight
 from .._scan.layers import repays_fusing, run_through_scan
 from .._scan.tape import taping_threads
 from .._torch import cpu_rnn_precision, is_transformed
 from ..reference import _run_checked as run_reference
-from . import axes, vmap
+from . import vmap
 from .autograd import run_kernels
-from .call import Call, Engine
-from .checks import check_call
-from .dtypes import CPU_PRECISIONS, reconcile_state, under_autocast, with_precision
 from .grad import repays_a_function, run_by_sample, run_under_grad
-from .kernels import forward_op
-from .packed import PackedWeight
 from .quantized import run_quantized
 
 has_plain_operands = _C.has_plain_operands

@@ -12,12 +12,12 @@ from torch.jit import is_tracing
 from .. import _torch
 from .._export.standard import TORCH_CELLS, why_no_kernels
 from .._native import DTYPES
-from . import schema
-from .call import Call
-from .frontend import without_none
-from .noise import Noise, run_noisy
+from .._ops import schema
+from .._ops.call import Call
+from .._ops.frontend import without_none
+from .._ops.noise import Noise, run_noisy
+from .._ops.schema import BATCH_FIRST, BIAS, BIDIRECTIONAL, PROJECTION, SINGLE_STEP
 from .router import has_plain_operands, run
-from .schema import BATCH_FIRST, BIAS, BIDIRECTIONAL, PROJECTION, SINGLE_STEP
 
 # A Call, and the dropout between its layers. No Call where the weights do not make up the stack.
 _Reading = tuple[Call | None, float]

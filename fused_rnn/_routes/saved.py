@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._native import _C, spec_of
-from . import axes
-from .call import Call
-from .schema import RECOMPUTE
+from .._ops import axes
+from .._ops.call import Call
+from .._ops.schema import RECOMPUTE
 
 
 def _is_cuda(call: Call) -> bool:
