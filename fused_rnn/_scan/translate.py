@@ -152,6 +152,10 @@ class _Translator:
                 return self.broadcast(value, result.shape, axis) if isinstance(value, Slot) else value
 
             node = function(*map(lane_wise, arguments), **{k: lane_wise(v) for k, v in keywords.items()})
+            if result.dtype == torch.bool and name == "masked_fill":  # it takes any number
+                node = LOGIC["ne"](node, 0)
+            elif result.dtype in (torch.int32, torch.int64):  # they have no -0
+                node = where(node, node, 0)
             return [(node, axis)]
         if name in _CASTS:
             return [(self.cast(slots[0], result.dtype), self.axes[slots[0].number])]

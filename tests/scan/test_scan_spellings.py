@@ -39,6 +39,8 @@ torch.stack([h, x]).sum(0); torch.stack([h, x], 1).mean(1); v * v.mean(1, True, 
 torch.stack([h, x]).mean(0, keepdim=True)[0]; (h[:, :, None] * w).sum(1); torch.column_stack([h, x])[:, H:]
 torch.dstack([h, x])[..., 0].fliplr(); torch.atleast_2d(h).swapdims(0, 1).moveaxis(0, 1)
 (z := h * x).__setitem__(z > 0, 0) or z; (z := torch.zeros_like(h)).__setitem__(h > 0, 1.0) or z * x
+(z := h > 0).__setitem__(x > 0, 2) or z * x; (h > 0).masked_fill(x > 0, -0.5) * x
+(x.detach() / -(h > 0).long()).atan() * x; (x.detach() / ((h > 0).int() * -2)).atan() * x
 """
 
 
