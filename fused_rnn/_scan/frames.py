@@ -34,11 +34,20 @@ def fuse_layers(functions: dict[str, Any], call: Call) -> list[Fused] | None:
             return None
         with torch.random.fork_rng([]):
             (output, *_), fused = try_first_step(loop, None)
-        if isinstance(fused, str) or fused.dtype is not input.dtype:
+        if isinstance(fused, str) or fused.dtype is not input.dtype or _is_tied_to_rows(fused, loop):
             return None
         layers.append(fused)
         input = output.unsqueeze(0)
     return layers
+
+
+def _is_tied_to_rows(fused: Fused, loop: Loop) -> bool:
+    """By a constant such as zeros_like(x), which would not fit a frame with other `rows`."""
+    first = len(loop.inputs) + len(loop.state) + 2  # after the mask and the resets
+    return any(
+        constant.dim() == 2 and len(constant) > 1 and index not in fused.kernel.program.matrices
+        for index, constant in enumerate(fused.constants, first)
+    )
 
 
 def _is_self_contained(function: Any) -> bool:

@@ -29,6 +29,17 @@ def test_frames_after_the_first_run_no_equations(name, options, monkeypatch):
     torch.testing.assert_close(stream.state, final)
 
 
+@pytest.mark.parametrize("kind", ["function", "module"])
+def test_the_first_frame_s_rows_do_not_bind_the_others(kind):
+    """Both make a tensor with a row for each of the frame's."""
+    layer = fused_rnn.GRU(4, 5, activation=torch.ones_like if kind == "function" else nn.RNNCell(5, 5))
+    input, stream = torch.randn(2, 3, 4), fused_rnn.Stream(layer, 3)
+    expected = layer(input)[0]
+    torch.testing.assert_close(stream(input[0, :2], rows=[0, 1]), expected[0, :2])
+    torch.testing.assert_close(stream(input[0, 2:], rows=[2]), expected[0, 2:])
+    torch.testing.assert_close(stream(input[1]), expected[1])
+
+
 @pytest.mark.parametrize("kind", ["function", "hook"])
 def test_a_user_s_code_runs_for_every_frame(kind):
     scale, hooked = 1, nn.Tanh()
