@@ -3,6 +3,7 @@
 Whatever depends on neither is left to torch and autograd, and enters the tape as a constant.
 """
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -92,7 +93,10 @@ def name_of(function: Any) -> str:
 def _is_masked_fill(tensor: Tensor, index: Any, value: Any) -> bool:
     """As in v[v > 1] = 0."""
     is_mask = isinstance(index, Tensor) and index.dtype == torch.bool and index.device == tensor.device
-    return is_mask and index.shape == tensor.shape and type(value) in (int, float)
+    if not (is_mask and index.shape == tensor.shape and type(value) in (int, float)):
+        return False
+    # masked_fill refuses a number that an assignment rounds to infinity.
+    return not (tensor.is_floating_point() and torch.finfo(tensor.dtype).max < abs(value) < math.inf)
 
 
 def decode(value: tuple[Any, ...]) -> Any:

@@ -60,6 +60,17 @@ def test_spelling(spelling):
         assert_scans_as_the_loop(cell, input, state, w, g, mask=mask)
 
 
+@pytest.mark.filterwarnings("ignore:fused_rnn runs this cell")
+def test_an_assigned_number_may_overflow():
+    def cell(x, h):
+        scores = x + h
+        scores[x < 0] = -1e9
+        return scores.sigmoid()
+
+    input, state = torch.randn(1, 3, 4).half(), torch.zeros(3, 4).half()
+    torch.testing.assert_close(scan(cell, input, state)[1], cell(input[0], state))
+
+
 def random_move(rng, value):
     """A function of tensors shaped like `value`, which pays no heed to where the batch is."""
     rank, size = value.dim(), value.shape[-1]
