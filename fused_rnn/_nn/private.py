@@ -69,7 +69,8 @@ class PrivateEngine:
         self.module, self.engine = module, engine
         self.rows = input.unsorted_indices if isinstance(input, PackedSequence) else None
         self.stand_in: Tensor | None = None
-        self.passes: list[_Pass] = []
+        # By call, so that a backward pass replaces what one that stopped short of the first layer has left.
+        self.passes: dict[int, _Pass] = {}
 
     def __call__(self, call: Call) -> Sequence[Tensor]:
         results = self.engine(call)
@@ -102,7 +103,7 @@ class PrivateEngine:
     def _note(self, own: _Pass, is_first: bool, _: Any, incoming: Sequence[Tensor | None]) -> None:
         """`own` lives as long as the graph does, and so keeps no gradient."""
         if any(own.needs):
-            self.passes.append(_Pass(own.call, own.needs, incoming, own.by_row))
+            self.passes[id(own.call)] = _Pass(own.call, own.needs, incoming, own.by_row)
         own.by_row = None
         if is_first:  # and so the last of the backward pass
             self._report()
@@ -125,7 +126,7 @@ class PrivateEngine:
         if not len(scales):
             return [parameter.new_zeros(0, *parameter.shape) for parameter in parameters]
         found: dict[Tensor, Tensor] = {}
-        for own in self.passes:
+        for own in self.passes.values():
             weights = compress(own.call.weights, own.needs)
             for weight, gradient in zip(weights, self._by_sample(own, scales), strict=True):
                 found[weight] = found[weight] + gradient if weight in found else gradient

@@ -160,6 +160,20 @@ def test_a_backward_pass_that_keeps_its_graph_runs_the_layer_again():
     assert_same([parameter.grad_sample for parameter in layer.parameters()], expected)
 
 
+@pytest.mark.parametrize("hooks_are_on", [False, True])
+def test_a_backward_pass_that_stops_in_the_stack_does_not_count(hooks_are_on):
+    layer, input = build(fused_rnn, "GRU", num_layers=2, dropout=0.2), torch.randn(STEPS, BATCH, INPUTS)
+    expected, wrapped = by_loop(layer, lambda m: losses(m(input))), opacus.GradSampleModule(layer)
+    torch.manual_seed(2)
+    loss = losses(wrapped(input)).mean()
+    if not hooks_are_on:
+        wrapped.disable_hooks()
+    torch.autograd.grad(3 * loss, layer.weight_hh_l1, retain_graph=True)
+    wrapped.enable_hooks()
+    loss.backward()
+    assert_same([parameter.grad_sample for parameter in layer.parameters()], expected)
+
+
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
