@@ -62,7 +62,7 @@ def _constant(value: Any, known: dict[Any, np.ndarray | None]) -> np.ndarray | N
     """None where it depends on the model's inputs, or cannot be computed."""
     from onnxscript import ir
 
-    from .._importers.onnx_graph import evaluate, is_repeatable
+    from .onnx_graph import evaluate, is_repeatable
 
     if value.is_graph_input() or (value.const_value is None and value.producer() is None):
         return None

@@ -12,7 +12,7 @@ from .._nn.activations import NamedActivation
 from .layer import Layer, activation_options, in_our_order, make_layer, to_tensor
 
 if TYPE_CHECKING:
-    from .onnx_graph import Scope
+    from .._export.onnx_graph import Scope
 
 _INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 # Our cell, for its gate order, and the places of one direction's activations with their defaults.
@@ -47,7 +47,7 @@ def from_onnx(model: Any) -> dict[str, Layer]:
     output, and a name that comes again gets `#2`, `#3` and so on. A setting that cannot be reproduced
     raises ValueError, which names it.
     """
-    from . import onnx_graph  # imports onnx
+    from .._export import onnx_graph  # imports onnx
 
     layers: dict[str, Layer] = {}
     for node, scope in onnx_graph.walk(onnx_graph.load(model)):
