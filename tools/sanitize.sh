@@ -17,7 +17,7 @@ END
 chmod +x g++
 CXX=$copy/g++ FUSED_RNN_CUDA=0 python setup.py build_ext --inplace >build.log 2>&1 || { cat build.log; exit 1; }
 
-[ $# -gt 0 ] || set -- tests/kernels/test_random_problems.py tests/kernels/test_raw_ops.py \
+[ $# -gt 0 ] || set -- tests/kernels/test_random_problems.py tests/kernels/test_{raw_ops,gradients_by_row}.py \
   tests/drop_in/test_random_programs.py tests/drop_in/test_storage.py tests/scan
 # Python itself is not instrumented, so the runtime is preloaded, with the library whose `throw` it hooks.
 # Python leaves memory allocated at exit; test_robustness.py looks for leaks.
