@@ -21,6 +21,7 @@ CXX_FLAGS = [
     "-fvisibility=hidden",
     "-ffp-contract=fast",
     "-fno-math-errno",
+    "-Werror=narrowing",  # as Clang has it
     "-Wno-maybe-uninitialized",  # GCC 12 warns about its own intrinsics
     "-Wno-unknown-warning-option",
     "-Wno-pass-failed",  # Clang, about loops that it unrolls only once they are inlined

@@ -83,7 +83,7 @@ py::object tensor_over(cpu::Pages pages, const Array& like) {
     DLManagedTensorVersioned managed;
   };
   Owner* owner = new Owner{std::move(pages), like};
-  const DLDataType type{like.is_real() ? kDLFloat : kDLUInt, uint8_t(8 * like.element_bytes()), 1};
+  const DLDataType type{uint8_t(like.is_real() ? kDLFloat : kDLUInt), uint8_t(8 * like.element_bytes()), 1};
   owner->managed = {.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
                     .manager_ctx = owner,
                     .deleter =
