@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import reference
 from .._ops.call import Call
+from .layers import on_copies, step_of
 from .loop import Fused, Loop, Tensors, try_first_step, why_not_tried
 
 _SELF_CONTAINED = ("torch", "fused_rnn")  # others' code may read a variable that changes
@@ -18,17 +18,9 @@ def fuse_layers(functions: dict[str, Any], call: Call) -> list[Fused] | None:
     parts = [part for f in functions.values() for part in (f.modules() if isinstance(f, nn.Module) else [f])]
     if not all(map(_is_self_contained, parts)):
         return None
-    activations = reference._Activations(
-        **{name: lambda x, f=f: f(x.clone()) for name, f in functions.items()}
-    )
     layers, input = [], call.input
     for index, w in enumerate(call.named_weights()):
-
-        def step(inputs: Tensors, state: Any, w: Any = w, index: int = index) -> Tensors:
-            return reference._advance(
-                call, w, reference._affine(w, "ih", inputs[0]), state, index, [], activations
-            )
-
+        step = step_of(call, w, index, on_copies(functions))
         loop = Loop(step, [input], [part[index] for part in call.state if part is not None])
         if why_not_tried(loop):
             return None

@@ -27,13 +27,17 @@ _FEWEST_STEPS = 4  # the reference is through with fewer before a step is taped 
 _STRETCH_COST = 2**23  # of one more run through scan, in multiply-adds
 
 
+def on_copies(functions: dict[str, Any]) -> _Activations:
+    """A user's activations may work in place."""
+    return _Activations(**{name: lambda x, f=f: f(x.clone()) for name, f in functions.items()})
+
+
 def run_with_activations(functions: dict[str, Any], call: Call) -> Sequence[Tensor]:
-    """The engine of a module that has its own. They get copies, since they may work in place."""
-    functions = {name: lambda x, f=f: f(x.clone()) for name, f in functions.items()}
+    """The engine of a module that has its own."""
     if is_onnx_export() and not call.flags & SINGLE_STEP:
         raise ValueError("a layer with its own activation or gate_activation cannot be exported to ONNX")
     call = reconcile_state(call._replace(weights=list(map(as_tensor, call.weights))))
-    results = run_through_scan(with_copies(call), _Activations(**functions))
+    results = run_through_scan(with_copies(call), on_copies(functions))
     return without_views(results) if axes.is_unbatched(call) or axes.is_batch_first(call) else results
 
 
@@ -72,6 +76,18 @@ def run_stack(call: Call, activations: _Activations = _USUAL, first_row: int | T
     return reference._stack(call, direction, activations, partial(_run_packed, direction))
 
 
+def step_of(call: Call, w: Weights, index: int, activations: _Activations) -> Callable[..., Tensors]:
+    """One layer and direction as a Loop's step, whose inputs are a frame and any zoneout masks."""
+
+    def step(inputs: Tensors, state: Any) -> Tensors:
+        frame, *zoned = inputs
+        return reference._advance(
+            call, w, reference._affine(w, "ih", frame), state, index, zoned, activations
+        )
+
+    return step
+
+
 def _run_direction(
     activations: _Activations,
     first_row: int | Tensor,
@@ -84,14 +100,7 @@ def _run_direction(
     first_time: int = 0,
 ) -> list[Any]:
     """Stands in for the reference's loop."""
-
-    def step(inputs: Tensors, state: Any) -> Tensors:
-        frame, *zoned = inputs
-        return reference._advance(
-            call, w, reference._affine(w, "ih", frame), state, index, zoned, activations
-        )
-
-    zoned = []
+    step, zoned = step_of(call, w, index, activations), []
     if call.zoneout_seeds is not None:
         times = torch.arange(first_time, first_time + x.shape[0], device=x.device)
         zoned = reference._zoned(call, index, times.view(-1, 1, 1), state, first_row)

@@ -14,11 +14,12 @@ from .._export.standard import why_no_kernels
 from .._ops.checks import autocast_dtype, check_storage, holds_values, is_recorded
 from .._ops.transforms import rules_apply
 from .autograd import Kernel, is_direct, kernel_of
+from .calls import translate
 from .graph import Unfusable
 from .proof import why_unproved
 from .surroundings import Surroundings
 from .tape import Tape
-from .translate import Step, translate
+from .translate import Step
 
 Tensors = Sequence[Tensor]
 _RANDOM = ("rand", "dropout", "bernoulli", "normal", "multinomial", "gumbel", "poisson", "rrelu")
